@@ -1,0 +1,222 @@
+//! Many calls on one socket: ids go out, and replies find their callers.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::process::Child;
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+use super::Error;
+use crate::protocol::{Bytes, ErrorCode, ErrorReply, MAX_REQUEST_BYTES, Stream, frame};
+
+pub struct Connection {
+    calls: Arc<Mutex<Calls>>,
+    outgoing: mpsc::UnboundedSender<Vec<u8>>,
+    task: AbortHandle,
+    daemon: Option<tokio::sync::Mutex<Child>>,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    waiting: HashMap<u64, mpsc::UnboundedSender<Incoming>>,
+    ended: Option<Error>,
+}
+
+pub enum Incoming {
+    Output(Stream, Bytes),
+    Reply(Result<Box<RawValue>, Error>),
+}
+
+fn lock(calls: &Mutex<Calls>) -> MutexGuard<'_, Calls> {
+    calls.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn end(calls: &Mutex<Calls>, error: Error) {
+    let mut calls = lock(calls);
+    let error = calls.ended.get_or_insert(error).clone();
+    for (_, caller) in calls.waiting.drain() {
+        let _ = caller.send(Incoming::Reply(Err(error.clone())));
+    }
+}
+
+impl Connection {
+    pub fn new(stream: UnixStream, daemon: Option<Child>) -> Arc<Self> {
+        let calls = Arc::<Mutex<Calls>>::default();
+        let (outgoing, frames) = mpsc::unbounded_channel();
+        let task = tokio::spawn(drive(stream, frames, calls.clone())).abort_handle();
+        Arc::new(Self { calls, outgoing, task, daemon: daemon.map(Into::into) })
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.daemon.is_some()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.calls).ended.is_some()
+    }
+
+    pub async fn close(&self) {
+        self.task.abort();
+        end(&self.calls, Error::Disconnected("the client was closed".into()));
+        if let Some(daemon) = &self.daemon {
+            let _ = daemon.lock().await.wait().await;
+        }
+    }
+
+    pub fn send(self: &Arc<Self>, op: &str, fields: &impl Serialize) -> Result<Call, Error> {
+        let (caller, incoming) = mpsc::unbounded_channel();
+        let id = self.post(op, fields, Some(caller))?;
+        Ok(Call { connection: self.clone(), id, incoming })
+    }
+
+    /// Queues one request. Without a `caller`, its reply is dropped.
+    fn post(
+        &self,
+        op: &str,
+        fields: &impl Serialize,
+        caller: Option<mpsc::UnboundedSender<Incoming>>,
+    ) -> Result<u64, Error> {
+        #[derive(Serialize)]
+        struct Request<'a, T> {
+            id: u64,
+            op: &'a str,
+            #[serde(flatten)]
+            fields: T,
+        }
+        let id = {
+            let mut calls = lock(&self.calls);
+            calls.last_id += 1;
+            calls.last_id
+        };
+        let frame = frame::encode(&Request { id, op, fields }).map_err(ErrorReply::invalid)?;
+        let size = frame.len() - frame::HEADER_BYTES;
+        if size > MAX_REQUEST_BYTES {
+            let message = format!("the request is {size} bytes; the most is {MAX_REQUEST_BYTES}");
+            return Err(ErrorReply::new(ErrorCode::TooLarge, message).into());
+        }
+        let mut calls = lock(&self.calls);
+        if let Some(error) = &calls.ended {
+            return Err(error.clone());
+        }
+        calls.waiting.extend(caller.map(|caller| (id, caller)));
+        let _ = self.outgoing.send(frame);
+        Ok(id)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// A request in flight. Dropping it before its reply cancels it.
+pub struct Call {
+    connection: Arc<Connection>,
+    pub id: u64,
+    incoming: mpsc::UnboundedReceiver<Incoming>,
+}
+
+impl Call {
+    pub async fn next(&mut self) -> Incoming {
+        let over = || Incoming::Reply(Err(Error::Disconnected("the call is over".into())));
+        self.incoming.recv().await.unwrap_or_else(over)
+    }
+
+    pub async fn result<T: DeserializeOwned>(mut self) -> Result<T, Error> {
+        loop {
+            if let Incoming::Reply(reply) = self.next().await {
+                return decode(&reply?);
+            }
+        }
+    }
+
+    pub fn cancel(&self) {
+        let _ = self.connection.post("cancel", &serde_json::json!({ "target": self.id }), None);
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let unanswered = lock(&self.connection.calls).waiting.remove(&self.id).is_some();
+        if unanswered {
+            self.cancel();
+        }
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(result: &RawValue) -> Result<T, Error> {
+    serde_json::from_str(result.get()).map_err(|error| Error::Protocol(error.to_string()))
+}
+
+async fn drive(
+    mut stream: UnixStream,
+    mut frames: mpsc::UnboundedReceiver<Vec<u8>>,
+    calls: Arc<Mutex<Calls>>,
+) {
+    let (reader, mut writer) = stream.split();
+    let writing = async {
+        while let Some(frame) = frames.recv().await {
+            if writer.write_all(&frame).await.is_err() {
+                break;
+            }
+        }
+        // Replies may still be on their way, and the reader learns the real cause.
+        std::future::pending().await
+    };
+    let reading = async {
+        let mut reader = BufReader::new(reader);
+        loop {
+            let delivered = match frame::read(&mut reader).await {
+                Ok(Some(body)) => deliver(&body, &calls),
+                Ok(None) => Err(Error::Disconnected("it closed the connection".into())),
+                Err(error) => Err(Error::Disconnected(error.to_string())),
+            };
+            if let Err(error) = delivered {
+                break error;
+            }
+        }
+    };
+    let error = tokio::select! { error = writing => error, error = reading => error };
+    end(&calls, error);
+}
+
+fn deliver(body: &[u8], calls: &Mutex<Calls>) -> Result<(), Error> {
+    #[derive(Deserialize)]
+    struct Frame {
+        id: Option<u64>,
+        event: Option<String>,
+        data: Option<Box<RawValue>>,
+        result: Option<Box<RawValue>>,
+        error: Option<ErrorReply>,
+    }
+    let frame: Frame = serde_json::from_slice(body).map_err(|error| Error::Protocol(error.to_string()))?;
+    let Some(id) = frame.id else {
+        // An error that belongs to no call is about the connection itself.
+        return frame.error.map_or(Ok(()), |error| Err(error.into()));
+    };
+    let incoming = match (frame.event.as_deref(), frame.data, frame.result, frame.error) {
+        (Some("stdout"), Some(data), ..) => Incoming::Output(Stream::Stdout, decode(&data)?),
+        (Some("stderr"), Some(data), ..) => Incoming::Output(Stream::Stderr, decode(&data)?),
+        (Some(_), ..) => return Ok(()),
+        (None, _, Some(result), _) => Incoming::Reply(Ok(result)),
+        (None, _, None, Some(error)) => Incoming::Reply(Err(error.into())),
+        (None, _, None, None) => return Err(Error::Protocol("it has neither a result nor an error".into())),
+    };
+    let mut calls = lock(calls);
+    let caller = match incoming {
+        Incoming::Output(..) => calls.waiting.get(&id).cloned(),
+        Incoming::Reply(_) => calls.waiting.remove(&id),
+    };
+    if let Some(caller) = caller {
+        let _ = caller.send(incoming);
+    }
+    Ok(())
+}

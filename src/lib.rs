@@ -1,0 +1,26 @@
+//! A client for the nscell daemon, which runs untrusted code in a fresh Linux jail for every run.
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), nscell::Error> {
+//! use nscell::{Client, protocol::RunRequest};
+//!
+//! let client = Client::connect_default().await?;
+//! let result = client.run(&RunRequest::code("python", "print(6 * 7)")).await?;
+//! assert_eq!(result.stdout, "42\n");
+//! # Ok(())
+//! # }
+//! ```
+#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+
+mod client;
+pub mod protocol;
+
+pub use client::{Client, Error, Run, RunEvent};
+
+#[cfg(feature = "cli")]
+mod cli;
+
+/// The entry point of the `nscell` binary; no part of the library's interface.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::main as __main;

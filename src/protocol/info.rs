@@ -1,0 +1,106 @@
+//! What a daemon says about itself.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Isolation, Limits};
+
+/// The result of `info`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Info {
+    /// The protocol version.
+    pub protocol: u32,
+    /// The daemon's version.
+    pub version: String,
+    /// Time since it started.
+    pub uptime_ms: u64,
+    /// The runtimes that this host has.
+    pub runtimes: Vec<RuntimeInfo>,
+    /// Runtimes that nscell knows and this host lacks.
+    pub missing_runtimes: Vec<MissingRuntime>,
+    /// The limits of a request that names none.
+    pub defaults: Limits,
+    /// The most that a request may ask for.
+    pub ceilings: Limits,
+    /// The largest request frame.
+    pub max_request_bytes: u64,
+    /// The largest reply frame.
+    pub max_reply_bytes: u64,
+    /// The layers that every run gets.
+    pub isolation: Isolation,
+    /// What it is doing now.
+    pub load: Load,
+    /// Jails built ahead of demand.
+    pub pools: Vec<PoolInfo>,
+    /// Finished runs by status.
+    pub verdicts: BTreeMap<String, u64>,
+    /// Error replies by code.
+    pub errors: BTreeMap<String, u64>,
+}
+
+/// A runtime that this host has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RuntimeInfo {
+    /// Its name.
+    pub name: String,
+    /// Its other names.
+    pub aliases: Vec<String>,
+    /// The file endings that mean it, without the dot.
+    pub extensions: Vec<String>,
+    /// What it says its version is, asked inside a jail. Absent if it did not answer or was not asked.
+    pub version: Option<String>,
+    /// Whether a compiler runs first.
+    pub compiled: bool,
+}
+
+/// A runtime that this host lacks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct MissingRuntime {
+    /// Its name.
+    pub name: String,
+    /// The file endings that mean it, without the dot.
+    pub extensions: Vec<String>,
+    /// How to get it.
+    pub install: String,
+}
+
+/// The daemon's load.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Load {
+    /// How many runs may compute at once.
+    pub slots: u64,
+    /// Runs in a jail.
+    pub running: u64,
+    /// Those of them that compute and so hold a slot.
+    pub computing: u64,
+    /// Runs that wait for their turn.
+    pub queued: u64,
+    /// Open sessions.
+    pub sessions: u64,
+    /// Open connections.
+    pub connections: u64,
+    /// MiB promised to runs and sessions.
+    pub memory_reserved_mb: u64,
+    /// MiB that can be promised.
+    pub memory_budget_mb: u64,
+}
+
+/// Waiting jails of one kind.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PoolInfo {
+    /// `cold`, or the zygote that the jails' interpreters come from.
+    pub name: String,
+    /// How many are ready.
+    pub ready: u64,
+}

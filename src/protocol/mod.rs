@@ -1,0 +1,29 @@
+//! The messages that clients and the daemon exchange. `docs/protocol.md` describes the wire.
+//!
+//! Structs here gain fields over time: start from a constructor or `Default`, then set what you need.
+
+mod bytes;
+pub(crate) mod frame;
+mod info;
+mod reply;
+mod request;
+mod result;
+
+pub use bytes::Bytes;
+pub use info::{Info, Load, MissingRuntime, PoolInfo, RuntimeInfo};
+pub use reply::{ErrorCode, ErrorReply, FileChunk, Stream};
+pub use request::{Case, Compare, Limits, RunRequest, SessionOptions};
+pub use result::{Artifact, Exception, Isolation, RunResult, Status};
+
+/// The version of the protocol, as `info` reports it. New fields and operations do not raise it.
+pub const VERSION: u32 = 1;
+
+/// Where the system's daemon listens.
+pub const DEFAULT_SOCKET: &str = "/run/nscell/nscell.sock";
+
+/// The largest request frame that a daemon accepts.
+pub const MAX_REQUEST_BYTES: usize = 64 << 20;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

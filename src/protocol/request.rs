@@ -1,0 +1,181 @@
+//! What a client asks for.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Bytes, is_default};
+
+/// One program to run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RunRequest {
+    /// A runtime's name or alias, in any letter case.
+    #[serde(skip_serializing_if = "is_default")]
+    pub language: Option<String>,
+    /// The source.
+    #[serde(skip_serializing_if = "is_default")]
+    pub code: Option<String>,
+    /// Instead of `language` and `code`: a program to execute, looked up inside the jail.
+    #[serde(skip_serializing_if = "is_default")]
+    pub argv: Option<Vec<String>>,
+    /// The program's arguments.
+    #[serde(skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    /// Extra environment variables.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, String>,
+    /// The program's input. Absent means end of file at once.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdin: Option<Bytes>,
+    /// Keeps the input open after `stdin`, for [`Run::write_stdin`](crate::Run::write_stdin).
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdin_open: bool,
+    /// Files to write under `/sandbox`, by relative path.
+    #[serde(skip_serializing_if = "is_default")]
+    pub files: BTreeMap<String, Bytes>,
+    /// Paths or globs to return, relative to `/sandbox` or absolute inside the jail.
+    /// Absent: every file that the run created or changed in `/sandbox`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub outputs: Option<Vec<String>>,
+    /// The working directory inside the jail. Absent: `/sandbox`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd: Option<String>,
+    /// Limits other than the daemon's defaults.
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Limits,
+    /// The effect budget, such as `["io", "net:example.com:443"]`. Absent: `io`, `fs` and `proc`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow: Option<Vec<String>>,
+    /// Test cases: the program is compiled once and run in a fresh jail for each.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cases: Option<Vec<Case>>,
+    /// How a case's output is held against its answer. Absent: [`Compare::Lines`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub compare: Option<Compare>,
+    /// For [`Compare::Float`]: the absolute or relative error allowed. Absent: 1e-6.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tolerance: Option<f64>,
+    /// Ends with the first case that is not `ok`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stop_on_failure: bool,
+    /// `false` compiles without optimisation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub optimize: Option<bool>,
+    /// `false` forces a freshly executed interpreter.
+    #[serde(skip_serializing_if = "is_default")]
+    pub warm: Option<bool>,
+    /// Sends output as it appears, ahead of the result.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stream: bool,
+    /// Runs inside this session.
+    #[serde(skip_serializing_if = "is_default")]
+    pub session: Option<String>,
+}
+
+impl RunRequest {
+    /// A request to run `code` in `language`.
+    pub fn code(language: impl Into<String>, code: impl Into<String>) -> Self {
+        Self { language: Some(language.into()), code: Some(code.into()), ..Self::default() }
+    }
+
+    /// A request to execute a program of the jail's file system.
+    pub fn argv<S: Into<String>>(argv: impl IntoIterator<Item = S>) -> Self {
+        Self { argv: Some(argv.into_iter().map(Into::into).collect()), ..Self::default() }
+    }
+}
+
+/// Limits on a run. In a request, an absent one takes the daemon's default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Time from the program's start.
+    #[serde(skip_serializing_if = "is_default")]
+    pub wall_ms: Option<u64>,
+    /// CPU time of all processes together.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_ms: Option<u64>,
+    /// MiB of memory for all processes and scratch files together.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory_mb: Option<u64>,
+    /// Processes and threads.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pids: Option<u64>,
+    /// MiB of scratch space.
+    #[serde(skip_serializing_if = "is_default")]
+    pub disk_mb: Option<u64>,
+    /// Bytes kept of each output stream.
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_bytes: Option<u64>,
+    /// A CPU quota, such as 0.5.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<f64>,
+    /// Time for the compiler.
+    #[serde(skip_serializing_if = "is_default")]
+    pub compile_ms: Option<u64>,
+}
+
+impl Limits {
+    /// The names of the fields. Replies may gain limits, so only the daemon rejects unknown ones.
+    pub(crate) const NAMES: &[&str] =
+        &["wall_ms", "cpu_ms", "memory_mb", "pids", "disk_mb", "output_bytes", "cpus", "compile_ms"];
+}
+
+/// One input and its right answer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Case {
+    /// The program's input.
+    pub stdin: Bytes,
+    /// The right output. Absent: any output is right.
+    #[serde(skip_serializing_if = "is_default")]
+    pub expected: Option<Bytes>,
+}
+
+impl Case {
+    /// A case that passes when the program answers `stdin` with `expected`.
+    pub fn new(stdin: impl Into<Bytes>, expected: impl Into<Bytes>) -> Self {
+        Self { stdin: stdin.into(), expected: Some(expected.into()) }
+    }
+}
+
+/// How output is held against an expected answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Compare {
+    /// Byte for byte.
+    Exact,
+    /// Line by line, ignoring trailing white space, trailing empty lines and line-end style.
+    #[default]
+    Lines,
+    /// Word by word, ignoring all white space between words.
+    Tokens,
+    /// As `Tokens`, with a tolerance for numbers.
+    Float,
+}
+
+/// What holds for the whole life of a session.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SessionOptions {
+    /// The runtime whose file system the session has. Absent: the one that built-in runtimes share.
+    #[serde(skip_serializing_if = "is_default")]
+    pub language: Option<String>,
+    /// The effect budget.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow: Option<Vec<String>>,
+    /// The session's limits. Those on time and output are defaults for each run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Limits,
+    /// Extra environment variables for every run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, String>,
+    /// Closes the session after this long without a request.
+    #[serde(skip_serializing_if = "is_default")]
+    pub idle_ms: Option<u64>,
+}
