@@ -19,6 +19,8 @@ pub use client::{Client, Error, Run, RunEvent};
 
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
+mod host;
 
 /// The entry point of the `nscell` binary; no part of the library's interface.
 #[cfg(feature = "cli")]

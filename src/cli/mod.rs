@@ -1,6 +1,9 @@
 //! The command line. Each command has a module with its `Args` and its `main`.
 
 pub mod connect;
+mod doctor;
+mod manual;
+mod status;
 
 use std::process::ExitCode;
 
@@ -18,7 +21,16 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Check this host with real jails, and name the fix for whatever fails
+    Doctor(doctor::Args),
+    /// Show a running daemon's load, queue, pools and counts
+    Status(status::Args),
+    /// Print completions for a shell
+    Completions(manual::CompletionsArgs),
+    /// Write the man pages into a folder
+    Manual(manual::ManualArgs),
+}
 
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
@@ -28,7 +40,12 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
         }
     };
-    let outcome: anyhow::Result<ExitCode> = match cli.command {};
+    let outcome: anyhow::Result<ExitCode> = match cli.command {
+        Command::Doctor(args) => block_on(doctor::main(args)),
+        Command::Status(args) => block_on(status::main(args)),
+        Command::Completions(args) => manual::completions(&args),
+        Command::Manual(args) => manual::manual(&args),
+    };
     outcome.unwrap_or_else(|error| {
         eprintln!("nscell: {error:#}");
         FAILED.into()

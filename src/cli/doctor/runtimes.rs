@@ -1,0 +1,60 @@
+//! Runs a program in each language that the daemon offers.
+
+use futures_util::future::join_all;
+
+use super::outcome;
+use crate::Client;
+use crate::host::{Check, Health};
+use crate::protocol::{Info, RunRequest, RuntimeInfo, Status};
+
+/// Programs that print 42, by file ending, so that they serve an operator's own runtimes too.
+const PROGRAMS: &[(&str, &str)] = &[
+    ("py", "print(6 * 7)"),
+    ("sh", "echo $((6 * 7))"),
+    ("js", "console.log(6 * 7)"),
+    ("ts", "const answer: number = 6 * 7; console.log(answer)"),
+    ("c", "#include <stdio.h>\nint main(void) { printf(\"%d\\n\", 6 * 7); }"),
+    ("cpp", "#include <cstdio>\nint main() { std::printf(\"%d\\n\", 6 * 7); }"),
+    ("rs", "fn main() { println!(\"{}\", 6 * 7); }"),
+    ("go", "package main\nimport \"fmt\"\nfunc main() { fmt.Println(6 * 7) }"),
+    ("java", "public class Main { public static void main(String[] a) { System.out.println(6 * 7); } }"),
+    ("rb", "puts 6 * 7"),
+    ("pl", "print 6 * 7"),
+    ("php", "<?php echo 6 * 7;"),
+    ("lua", "print(6 * 7)"),
+    ("r", "cat(6 * 7)"),
+];
+
+const FIX: &str = "try the toolchain outside nscell; if it works there, it needs a file that the jail lacks: \
+                   add that folder to the runtime in the configuration";
+
+pub async fn check(client: &Client, info: &Info) -> Vec<Check> {
+    let mut checks = join_all(info.runtimes.iter().map(|runtime| check_one(client, runtime))).await;
+    checks.extend(info.missing_runtimes.iter().map(|runtime| {
+        Check::failed(&runtime.name, "not installed", &runtime.install).with_status(Health::Missing)
+    }));
+    checks
+}
+
+async fn check_one(client: &Client, runtime: &RuntimeInfo) -> Check {
+    let name = &runtime.name;
+    let known = |ending: &String| PROGRAMS.iter().find(|(known, _)| ending.eq_ignore_ascii_case(known));
+    // A runtime named `pytest` may claim `.py` and yet run no plain program.
+    let Some((_, code)) = runtime.extensions.first().and_then(known) else {
+        return match &runtime.version {
+            Some(version) => Check::ok(name, format!("{version} (only asked for its version, in a jail)")),
+            None => {
+                Check::ok(name, "found, but not checked: it told no version").with_status(Health::Warning)
+            }
+        };
+    };
+    match client.run(&RunRequest::code(name, *code)).await {
+        Ok(result) if result.status == Status::Ok && result.stdout.trim() == "42" => {
+            let warm = result.isolation.is_some_and(|isolation| isolation.warm);
+            let version = runtime.version.as_deref().unwrap_or("ran a program");
+            Check::ok(name, format!("{version}{}", if warm { ", warm" } else { "" }))
+        }
+        Ok(result) => Check::failed(name, format!("a program did not print 42; {}", outcome(&result)), FIX),
+        Err(error) => Check::failed(name, error.to_string(), FIX),
+    }
+}
