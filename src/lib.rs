@@ -18,7 +18,13 @@ pub mod protocol;
 pub use client::{Client, Error, Run, RunEvent};
 
 #[cfg(feature = "cli")]
+mod batch;
+#[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
+mod eval;
+#[cfg(feature = "cli")]
+mod gateway;
 #[cfg(feature = "cli")]
 mod host;
 

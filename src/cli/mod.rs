@@ -1,7 +1,10 @@
 //! The command line. Each command has a module with its `Args` and its `main`.
 
+mod batch;
 pub mod connect;
 mod doctor;
+mod eval;
+mod gateway;
 mod manual;
 mod status;
 
@@ -22,6 +25,12 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a file of requests on all cores
+    Batch(batch::Args),
+    /// Grade model samples and print pass@k
+    Eval(eval::Args),
+    /// Serve HTTP, for SandboxFusion's clients among others
+    Gateway(gateway::Args),
     /// Check this host with real jails, and name the fix for whatever fails
     Doctor(doctor::Args),
     /// Show a running daemon's load, queue, pools and counts
@@ -41,6 +50,9 @@ pub fn main() -> ExitCode {
         }
     };
     let outcome: anyhow::Result<ExitCode> = match cli.command {
+        Command::Batch(args) => block_on(batch::main(args)),
+        Command::Eval(args) => block_on(eval::main(args)),
+        Command::Gateway(args) => block_on(gateway::main(args)),
         Command::Doctor(args) => block_on(doctor::main(args)),
         Command::Status(args) => block_on(status::main(args)),
         Command::Completions(args) => manual::completions(&args),

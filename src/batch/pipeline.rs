@@ -1,0 +1,250 @@
+//! Runs many tasks at once and writes their results in order, in bounded memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+
+use super::object::Object;
+use super::records::Place;
+use super::results::{EarlierLines, KEY_FIELD, Results};
+use crate::Error;
+
+/// The most input that is with the daemon, or waits for it, at one time.
+const RUNNING_BYTES: usize = 32 << 20;
+/// The most results that wait for a slow line before them.
+const WAITING_BYTES: usize = 16 << 20;
+
+pub struct Task {
+    pub place: Place,
+    /// From [`super::results::key`].
+    pub key: String,
+    pub bytes: usize,
+    /// An error stops everything: it means that there is no daemon to go on with.
+    pub work: BoxFuture<'static, Result<Object, Error>>,
+}
+
+/// What a command makes of its results.
+pub trait Tally {
+    /// False for a result that `--resume` does again.
+    fn is_final(result: &Object) -> bool;
+
+    fn count(&mut self, result: &Object);
+
+    /// A few words for the progress bar.
+    fn brief(&self) -> String;
+}
+
+pub struct Pipeline {
+    pub results: Results,
+    pub total: Option<u64>,
+    /// How many runs the daemon computes at once.
+    pub slots: u64,
+}
+
+pub enum Ended {
+    /// With this many results kept from before.
+    Finished {
+        kept: u64,
+    },
+    Stopped(ExitCode),
+}
+
+enum Step {
+    Keep(Object),
+    Run(Task),
+}
+
+impl Pipeline {
+    pub async fn run<T: Tally + 'static>(
+        mut self,
+        tasks: impl Iterator<Item = Result<Task>> + Send + 'static,
+        tally: &mut T,
+    ) -> Result<Ended> {
+        let interrupted = interruption()?;
+        let (sender, steps) = mpsc::channel(2);
+        let (earlier, name, is_final) = (self.results.earlier.take(), self.results.name.clone(), T::is_final);
+        std::thread::spawn(move || {
+            let send = |step| sender.blocking_send(Ok(step)).is_ok();
+            if let Err(error) = plan(tasks, earlier, &name, is_final, send) {
+                let _ = sender.blocking_send(Err(error));
+            }
+        });
+        let bar = progress_bar(self.total);
+        let advice = match self.results.resumable {
+            true => format!("; the results so far are in {}, and --resume does the rest", self.results.name),
+            false => String::new(),
+        };
+        let ended = tokio::select! {
+            ended = self.drive(steps, tally, &bar) => ended,
+            Ok(code) = interrupted => {
+                bar.suspend(|| eprintln!("nscell: interrupted{advice}"));
+                Ok(Ended::Stopped(code.into()))
+            }
+        };
+        bar.finish_and_clear();
+        match ended {
+            Err(error) if error.is::<Error>() => bail!("the daemon is gone ({error}){advice}"),
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) =>
+            {
+                Ok(Ended::Stopped((128 + libc::SIGPIPE as u8).into()))
+            }
+            ended => ended,
+        }
+    }
+
+    async fn drive(
+        &mut self,
+        mut steps: mpsc::Receiver<Result<Step>>,
+        tally: &mut impl Tally,
+        bar: &ProgressBar,
+    ) -> Result<Ended> {
+        // Runs that sleep hold no slot, so the daemon can use many more runs than it has slots.
+        let most_running = (self.slots as usize * 16).clamp(32, 1000);
+        let (mut running, mut running_bytes) = (FuturesUnordered::new(), 0);
+        let (mut waiting, mut waiting_bytes) = (HashMap::<u64, Object>::new(), 0);
+        let (mut taken, mut written, mut kept) = (0, 0, 0);
+        let (mut reading, mut input) = (true, Ok(()));
+        let (unwritable, shares_screen) =
+            (format!("cannot write {}", self.results.name), self.results.is_terminal());
+        loop {
+            let has_room = running.len() < most_running
+                && running_bytes < RUNNING_BYTES
+                && waiting_bytes < WAITING_BYTES;
+            let (index, result) = tokio::select! {
+                step = steps.recv(), if reading && has_room => {
+                    let index = taken;
+                    taken += 1;
+                    match step {
+                        Some(Ok(Step::Keep(result))) => {
+                            kept += 1;
+                            bar.reset_eta();
+                            (index, result)
+                        }
+                        Some(Ok(Step::Run(Task { key, bytes, work, .. }))) => {
+                            running_bytes += bytes;
+                            running.push(async move { (index, key, bytes, work.await) });
+                            continue;
+                        }
+                        // What was read before an error is still worth finishing.
+                        end => {
+                            (reading, input) = (false, end.transpose().map(drop));
+                            continue;
+                        }
+                    }
+                }
+                Some((index, key, bytes, result)) = running.next() => {
+                    running_bytes -= bytes;
+                    (index, result?.with(KEY_FIELD, key))
+                }
+                else => break,
+            };
+            tally.count(&result);
+            if !bar.is_hidden() {
+                bar.inc(1);
+                bar.set_message(tally.brief());
+            }
+            waiting_bytes += result.memory();
+            waiting.insert(index, result);
+            while let Some(result) = waiting.remove(&written) {
+                written += 1;
+                waiting_bytes -= result.memory();
+                let mut write = || self.results.write(&result).with_context(|| unwritable.clone());
+                if shares_screen { bar.suspend(write)? } else { write()? }
+            }
+        }
+        input?;
+        self.results.finish().context(unwritable)?;
+        Ok(Ended::Finished { kept })
+    }
+}
+
+/// Pairs tasks with the results from before. `send` returns false when nobody listens any more.
+fn plan(
+    tasks: impl Iterator<Item = Result<Task>>,
+    mut earlier: Option<EarlierLines>,
+    name: &str,
+    is_final: fn(&Object) -> bool,
+    send: impl Fn(Step) -> bool,
+) -> Result<()> {
+    let mut next_earlier = || {
+        let next = earlier.as_mut().map_or(Ok(None), EarlierLines::read)?;
+        if next.is_none() {
+            earlier = None;
+        }
+        anyhow::Ok(next)
+    };
+    let refusal = format!("cannot resume {name}, which belongs to another input or other settings");
+    for task in tasks {
+        let task = task?;
+        let step = match next_earlier()? {
+            Some(old) if old.key != task.key => {
+                bail!("{refusal}: its line {} is not the result of the input's {}", old.line, task.place)
+            }
+            Some(old) if is_final(&old.object) => Step::Keep(old.object),
+            _ => Step::Run(task),
+        };
+        if !send(step) {
+            return Ok(());
+        }
+    }
+    match next_earlier()? {
+        Some(old) => {
+            bail!("{refusal}: from line {} on, it has more results than the input has lines", old.line)
+        }
+        None => Ok(()),
+    }
+}
+
+/// Yields the exit code on Ctrl-C or SIGTERM.
+fn interruption() -> io::Result<oneshot::Receiver<u8>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (sender, receiver) = oneshot::channel();
+    tokio::spawn(async move {
+        let code = 128
+            + tokio::select! {
+                _ = interrupt.recv() => libc::SIGINT,
+                _ = terminate.recv() => libc::SIGTERM,
+            };
+        let _ = sender.send(code as u8);
+        // The command may be stuck writing to a pipe that nobody reads.
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        std::process::exit(code);
+    });
+    Ok(receiver)
+}
+
+fn progress_bar(total: Option<u64>) -> ProgressBar {
+    let template = match total {
+        Some(_) => "{wide_bar} {human_pos}/{human_len}  {msg}  {elapsed}, {eta} left",
+        None => "{spinner} {human_pos}  {msg}  {elapsed}",
+    };
+    let bar = ProgressBar::with_draw_target(total, ProgressDrawTarget::stderr_with_hz(5));
+    bar.set_style(ProgressStyle::with_template(template).expect("the templates are constant"));
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(200));
+    }
+    bar
+}
+
+/// Counts by name, most frequent first, each with its share.
+pub fn table(counts: &BTreeMap<String, u64>) -> String {
+    let total: u64 = counts.values().sum();
+    let mut rows: Vec<_> = counts.iter().collect();
+    rows.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let row = |(name, count): (&String, &u64)| {
+        format!("  {name:<21}{count:>8}{:>8.1}%\n", 100.0 * *count as f64 / total as f64)
+    };
+    rows.into_iter().map(row).collect()
+}
