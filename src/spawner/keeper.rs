@@ -1,0 +1,101 @@
+//! The one process that stays root. After starting the spawners it only waits, and then cleans up.
+
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result};
+use caps::CapSet;
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::{Gid, Pid, Uid, seteuid, setgroups};
+
+use super::uids::write_maps;
+use super::{Setting, rootfs, service};
+use crate::channel::Channel;
+use crate::sys;
+
+pub fn main(setting: &Setting, server: Channel, to_spawners: Vec<Channel>) -> i32 {
+    let mut spawners = Vec::new();
+    if let Err(error) = start(setting, &server, to_spawners, &mut spawners) {
+        let _ = server.send(&Err::<(), _>(format!("{error:#}")), &[]);
+    }
+    // The server says nothing, so this returns when it has finished or died.
+    let _ = server.receive_bytes(&mut [0]);
+    for spawner in spawners {
+        let _ = kill(spawner, Signal::SIGKILL);
+    }
+    while sys::process::reap(true).is_some() {}
+    setting.cgroups.remove();
+    if let Some(socket) = &setting.socket {
+        // Another daemon may have taken the path since ours stopped listening.
+        if UnixStream::connect(socket)
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+        {
+            let _ = fs::remove_file(socket);
+        }
+    }
+    0
+}
+
+fn start(
+    setting: &Setting,
+    server: &Channel,
+    to_spawners: Vec<Channel>,
+    spawners: &mut Vec<Pid>,
+) -> Result<()> {
+    // A signal to the whole process group is for the server to act on.
+    SigSet::all().thread_set_mask()?;
+    let stderr = std::io::stderr();
+    let keep: Vec<BorrowedFd> = [stderr.as_fd(), server.as_fd()]
+        .into_iter()
+        .chain(to_spawners.iter().map(AsFd::as_fd))
+        .chain(setting.cgroups.descriptors())
+        .chain(setting.uids.as_ref().map(|block| block.lock.as_fd()))
+        .collect();
+    sys::fd::close_all_but(&keep)?;
+    prctl::set_name(c"nscell-keeper")?;
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+
+    if setting.uids.is_some() {
+        setgroups(&[]).context("cannot drop the supplementary groups")?;
+    } else {
+        become_root_of_own_namespace().context("cannot create a user namespace")?;
+    }
+    unshare(CloneFlags::CLONE_NEWNS).context("cannot create a mount namespace")?;
+    let prepared = rootfs::assemble(&setting.catalog.roots, setting.server.map(|(uid, _)| uid))?;
+    for (index, channel) in to_spawners.into_iter().enumerate() {
+        start_spawner(setting, index, &channel, spawners)?;
+    }
+    Ok(server.send(&Ok::<(), String>(()), &[prepared.as_fd()])?)
+}
+
+fn become_root_of_own_namespace() -> Result<()> {
+    let (uid, gid) = (Uid::effective(), Gid::effective());
+    unshare(CloneFlags::CLONE_NEWUSER)?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
+    Ok(fs::write("/proc/self/gid_map", format!("0 {gid} 1"))?)
+}
+
+fn start_spawner(setting: &Setting, index: usize, server: &Channel, spawners: &mut Vec<Pid>) -> Result<()> {
+    let (map, uids) = setting
+        .uids
+        .as_ref()
+        .map_or(Ok(("0 0 1".into(), 0)), |block| block.share(index, setting.spawners))?;
+    let (go, wait) = Channel::pair()?;
+    // The kernel counts a namespace's processes, watches and signals against its creator, who should not be root.
+    if let Some(block) = &setting.uids {
+        seteuid(block.spawner().into())
+            .context("cannot take a uid from the range; in a container, set [uids] to one that it maps")?;
+        caps::set(None, CapSet::Effective, &caps::read(None, CapSet::Permitted)?)?;
+    }
+    let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS;
+    let forked = sys::process::fork(namespaces, None, || service::main(setting, server, &wait, uids));
+    seteuid(Uid::from_raw(0))?;
+    let pid = forked.context("cannot create a user namespace")?;
+    spawners.push(pid);
+    write_maps(pid, &map).context("cannot map the spawner's uids")?;
+    Ok(go.send_bytes(b"!", &[])?)
+}

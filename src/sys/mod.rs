@@ -1,0 +1,14 @@
+//! Thin wrappers for the system calls that `nix` lacks or marks unsafe. The only unsafe code in the crate.
+#![allow(unsafe_code)]
+
+pub mod fd;
+pub mod misc;
+pub mod process;
+pub mod reactor;
+
+use nix::errno::Errno;
+
+/// Turns the -1 of a raw system call into its errno.
+fn check(result: libc::c_long) -> nix::Result<libc::c_long> {
+    Errno::result(result)
+}
