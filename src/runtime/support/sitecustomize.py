@@ -1,0 +1,64 @@
+"""Runs as Python starts, before the program: hooks figure capture, and turns a zygote into one.
+
+It then steps aside: its folder leaves the path, and the system's own sitecustomize runs.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+FOLDER = os.path.dirname(__file__)
+
+
+def load(name: str) -> "dict[str, Any]":
+    """Executes a file of this folder without making it a module that the program could see."""
+    path = f"{FOLDER}/{name}.py"
+    names = {"__name__": f"nscell.{name}", "load": load}
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), names)
+    return names
+
+
+class PyplotWatcher:
+    """An import finder that finds nothing itself, and sets up figure capture once pyplot has loaded."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != "matplotlib.pyplot":
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not cls)
+        spec: Any = next(filter(None, others), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_capture(pyplot: "Any") -> None:
+                execute(pyplot)
+                load("figures")["capture"](pyplot)
+
+            spec.loader.exec_module = execute_and_capture
+        return spec
+
+
+def step_aside() -> None:
+    sys.path.remove(FOLDER)
+    sys.path_importer_cache.pop(FOLDER, None)
+    rest = os.environ.pop("PYTHONPATH").partition(":")[2]
+    if rest:
+        os.environ["PYTHONPATH"] = rest
+    this = sys.modules.pop(__name__)
+    try:
+        import sitecustomize  # noqa: F401
+    except ImportError:
+        pass
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+step_aside()
+sys.meta_path.insert(0, PyplotWatcher)
+if sys.argv[:1] == ["/sandbox/main.py"] and not os.path.exists(sys.argv[0]):
+    # Only a zygote starts without its script. This returns in each worker, and Python goes on to run the program.
+    load("zygote")["serve"]()
