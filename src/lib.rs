@@ -20,13 +20,31 @@ pub use client::{Client, Error, Run, RunEvent};
 #[cfg(feature = "cli")]
 mod batch;
 #[cfg(feature = "cli")]
+mod channel;
+#[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
+mod config;
 #[cfg(feature = "cli")]
 mod eval;
 #[cfg(feature = "cli")]
 mod gateway;
 #[cfg(feature = "cli")]
 mod host;
+#[cfg(feature = "cli")]
+mod jail;
+#[cfg(feature = "cli")]
+mod limits;
+#[cfg(feature = "cli")]
+mod runtime;
+#[cfg(feature = "cli")]
+mod server;
+#[cfg(feature = "cli")]
+mod spawner;
+#[cfg(feature = "cli")]
+mod sys;
+#[cfg(feature = "cli")]
+mod text;
 
 /// The entry point of the `nscell` binary; no part of the library's interface.
 #[cfg(feature = "cli")]

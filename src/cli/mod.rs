@@ -4,8 +4,11 @@ mod batch;
 pub mod connect;
 mod doctor;
 mod eval;
+mod files;
 mod gateway;
 mod manual;
+mod run;
+mod serve;
 mod status;
 
 use std::process::ExitCode;
@@ -25,6 +28,10 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the daemon, in the foreground
+    Serve(serve::Args),
+    /// Run one program
+    Run(Box<run::Args>),
     /// Run a file of requests on all cores
     Batch(batch::Args),
     /// Grade model samples and print pass@k
@@ -50,6 +57,8 @@ pub fn main() -> ExitCode {
         }
     };
     let outcome: anyhow::Result<ExitCode> = match cli.command {
+        Command::Serve(args) => serve::main(args),
+        Command::Run(args) => block_on(run::main(*args)),
         Command::Batch(args) => block_on(batch::main(args)),
         Command::Eval(args) => block_on(eval::main(args)),
         Command::Gateway(args) => block_on(gateway::main(args)),

@@ -118,7 +118,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The names of the fields. Replies may gain limits, so only the daemon rejects unknown ones.
+    /// The names of the fields. Replies may gain limits, so unknown ones are rejected only in requests.
     pub(crate) const NAMES: &[&str] =
         &["wall_ms", "cpu_ms", "memory_mb", "pids", "disk_mb", "output_bytes", "cpus", "compile_ms"];
 }

@@ -1,0 +1,34 @@
+//! A [`Channel`] that tokio waits on.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::channel::Channel;
+
+pub struct Wire(AsyncFd<Channel>);
+
+impl Wire {
+    pub fn new(channel: Channel) -> io::Result<Self> {
+        channel.set_nonblocking()?;
+        crate::sys::reactor::watch(channel, Interest::READABLE | Interest::WRITABLE).map(Self)
+    }
+
+    pub async fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        match self.0.get_ref().send(message, fds) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.0.async_io(Interest::WRITABLE, |channel| channel.send(message, fds)).await
+            }
+            sent => sent,
+        }
+    }
+
+    /// Nothing is lost if the future is dropped.
+    pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        self.0.async_io(Interest::READABLE, Channel::receive).await
+    }
+}
