@@ -39,7 +39,7 @@ struct Source {
 
 /// A table of the file, with the default of each key.
 macro_rules! table {
-    ($name:ident { $($key:ident: $kind:ty = $default:expr,)* }) => {
+    ($name:ident { $($key:ident: $kind:ty = $default:expr),* $(,)? }) => {
         #[derive(Clone, Debug, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct $name {
