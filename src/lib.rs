@@ -36,6 +36,8 @@ mod jail;
 #[cfg(feature = "cli")]
 mod limits;
 #[cfg(feature = "cli")]
+mod mcp;
+#[cfg(feature = "cli")]
 mod runtime;
 #[cfg(feature = "cli")]
 mod server;

@@ -7,6 +7,7 @@ mod eval;
 mod files;
 mod gateway;
 mod manual;
+mod mcp;
 mod run;
 mod serve;
 mod status;
@@ -38,6 +39,8 @@ enum Command {
     Eval(eval::Args),
     /// Serve HTTP, for SandboxFusion's clients among others
     Gateway(gateway::Args),
+    /// Serve a code tool to an MCP client on standard input and output
+    Mcp(Box<mcp::Args>),
     /// Check this host with real jails, and name the fix for whatever fails
     Doctor(doctor::Args),
     /// Show a running daemon's load, queue, pools and counts
@@ -62,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Batch(args) => block_on(batch::main(args)),
         Command::Eval(args) => block_on(eval::main(args)),
         Command::Gateway(args) => block_on(gateway::main(args)),
+        Command::Mcp(args) => block_on(mcp::main(*args)),
         Command::Doctor(args) => block_on(doctor::main(args)),
         Command::Status(args) => block_on(status::main(args)),
         Command::Completions(args) => manual::completions(&args),

@@ -66,7 +66,7 @@ pub struct Program {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits (the daemon's defaults apply to the rest)")]
-struct LimitFlags {
+pub struct LimitFlags {
     /// Time from the program's start
     #[arg(long, value_name = "MS")]
     wall_ms: Option<u64>,
@@ -93,6 +93,13 @@ struct LimitFlags {
     compile_ms: Option<u64>,
 }
 
+impl LimitFlags {
+    pub fn limits(&self) -> Limits {
+        let Self { wall_ms, cpu_ms, memory_mb, pids, disk_mb, output_bytes, cpus, compile_ms } = *self;
+        Limits { wall_ms, cpu_ms, memory_mb, pids, disk_mb, output_bytes, cpus, compile_ms }
+    }
+}
+
 impl Program {
     /// The request, with its language left open unless it was named.
     pub fn read(&self) -> Result<RunRequest> {
@@ -116,9 +123,7 @@ impl Program {
             request.env.insert(name.into(), value.into());
         }
         request.files = files::read_inputs(&self.files)?;
-        let LimitFlags { wall_ms, cpu_ms, memory_mb, pids, disk_mb, output_bytes, cpus, compile_ms } =
-            self.limits;
-        request.limits = Limits { wall_ms, cpu_ms, memory_mb, pids, disk_mb, output_bytes, cpus, compile_ms };
+        request.limits = self.limits.limits();
         Ok(request)
     }
 
