@@ -1,0 +1,31 @@
+"""A client for the nscell daemon, which runs untrusted code in a fresh Linux jail for every run.
+
+>>> import nscell
+>>> nscell.run("print(6 * 7)").stdout
+'42\\n'
+"""
+
+from ._async import AsyncClient, AsyncSession
+from ._errors import DaemonUnavailable, Error, RequestError
+from ._request import Case, Limits
+from ._result import Artifact, ExceptionInfo, Output, Result
+from ._sync import Client, Session
+
+__all__ = [
+    "Artifact",
+    "AsyncClient",
+    "AsyncSession",
+    "Case",
+    "Client",
+    "DaemonUnavailable",
+    "Error",
+    "ExceptionInfo",
+    "Limits",
+    "Output",
+    "RequestError",
+    "Result",
+    "Session",
+    "run",
+]
+
+run = Client().run

@@ -1,0 +1,187 @@
+"""What is said on a connection for each kind of call, once for both clients."""
+
+import codecs
+import contextlib
+import errno
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ._errors import RequestError
+from ._request import Data, Fields, Program, from_wire, run_fields, to_bytes
+from ._result import Output, Result, parse_result
+from ._wire import Connection, Steps, Wait, result_of
+
+HostPath = str | os.PathLike[str]
+
+CHUNK_BYTES = 2 << 20
+# Longer input follows its request in chunks.
+MAX_INLINE_STDIN = 8 << 20
+# How far `map` goes on past a slow program, whose result must come out first.
+MAX_HELD_RESULTS = 2048
+MAX_HELD_BYTES = 32 << 20
+# The daemon reads no more requests than this ahead on one connection.
+MAX_CONCURRENCY = 1024
+
+
+def call(connection: Connection, op: str, fields: Fields) -> Steps[Any]:
+    yield result_of((yield from _ask(connection, op, fields)))
+
+
+def _ask(connection: Connection, op: str, fields: Fields) -> Generator[Wait, None, Fields]:
+    connection.post(op, fields)
+    return (yield from connection.receive())
+
+
+def close_session(connection: Connection, session: str) -> Steps[None]:
+    reply = yield from _ask(connection, "session_close", {"session": session})
+    if reply.get("error", {}).get("code") != "not_found":
+        result_of(reply)
+    yield None
+
+
+def run(connection: Connection, fields: Fields) -> Steps[Output | Result]:
+    """Yields the output, if the request asks for it early, and then the result."""
+    stdin = fields.get("stdin")
+    unsent = memoryview(b"")
+    if isinstance(stdin, Data) and len(stdin) > MAX_INLINE_STDIN and "cases" not in fields:
+        unsent = memoryview(to_bytes(stdin))
+        fields = {**fields, "stdin": "", "stdin_open": True}
+    target = connection.post("run", fields)
+    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+    feeding = None
+    while True:
+        if unsent and feeding is None:
+            chunk, unsent = unsent[:CHUNK_BYTES], unsent[CHUNK_BYTES:]
+            feeding = connection.post("stdin", {"target": target, "data": chunk, "eof": not unsent})
+        frame = yield from connection.receive()
+        if frame["id"] == feeding:
+            # `not_found` means that the program has ended without reading it all, and its result follows.
+            if frame.get("error", {}).get("code") != "not_found":
+                result_of(frame)
+                feeding = None
+        elif "event" not in frame:
+            yield parse_result(result_of(frame))
+            return
+        elif decoder := decoders.get(frame["event"]):
+            data = from_wire(frame["data"])
+            yield Output(frame["event"], decoder.decode(data), data)
+
+
+def check_programs(programs: Iterable[Program]) -> Iterator[Program]:
+    if isinstance(programs, str | bytes | Mapping):
+        raise TypeError("map takes an iterable of programs, not one program")
+    return iter(programs)
+
+
+def run_many(
+    connection: Connection,
+    programs: Iterable[Program],
+    language: str,
+    options: Mapping[str, Any],
+    concurrency: int | None,
+    return_exceptions: bool,
+) -> Steps[Result | RequestError]:
+    """Yields one outcome for each program, in their order, reading `programs` only as there is room."""
+    if concurrency is None:
+        concurrency = max(32, 4 * (os.cpu_count() or 1))
+    if concurrency < 1:
+        raise ValueError("concurrency must be at least 1")
+    concurrency = min(concurrency, MAX_CONCURRENCY)
+    unread: Iterator[tuple[int, Program]] | None = enumerate(check_programs(programs))
+    flying: dict[int, int] = {}
+    held: dict[int, tuple[Fields, int]] = {}
+    held_bytes = due = 0
+    while unread is not None or flying or held:
+        room = len(flying) < concurrency and len(held) < MAX_HELD_RESULTS and held_bytes < MAX_HELD_BYTES
+        if due in held:
+            reply, size = held.pop(due)
+            held_bytes -= size
+            due += 1
+            if "error" in reply and return_exceptions:
+                yield RequestError(reply["error"]["code"], reply["error"]["message"])
+            else:
+                yield parse_result(result_of(reply))
+        elif unread is not None and room and not connection.backed_up:
+            if (entry := next(unread, None)) is None:
+                unread = None
+                continue
+            position, program = entry
+            try:
+                flying[connection.post("run", run_fields(program, language, options))] = position
+            except RequestError as error:
+                held[position] = {"error": {"code": error.code, "message": error.message}}, 0
+        elif (frame := (yield from connection.progress())) and "event" not in frame:
+            held[flying.pop(frame["id"])] = frame, connection.last_frame_bytes
+            held_bytes += connection.last_frame_bytes
+
+
+def _file_result(reply: Fields, path: str) -> Any:
+    if number := getattr(errno, reply.get("error", {}).get("errno") or "", None):
+        raise OSError(number, os.strerror(number), path)
+    return result_of(reply)
+
+
+def _write_chunks(connection: Connection, session: str, path: str, source: BinaryIO) -> Steps[None]:
+    offset = 0
+    while (chunk := source.read(CHUNK_BYTES)) or offset == 0:
+        fields = {"session": session, "path": path, "offset": offset, "data": chunk}
+        _file_result((yield from _ask(connection, "file_write", fields)), path)
+        if not chunk:
+            break
+        offset += len(chunk)
+    yield None
+
+
+def _read_chunks(
+    connection: Connection, session: str, path: str, keep: Callable[[bytes], object], max_bytes: int | None
+) -> Generator[Wait, None, None]:
+    offset = 0
+    while True:
+        fields = {"session": session, "path": path, "offset": offset, "length": CHUNK_BYTES}
+        chunk = _file_result((yield from _ask(connection, "file_read", fields)), path)
+        data = from_wire(chunk["data"])
+        offset += len(data)
+        if max_bytes is not None and max(offset, chunk["size"]) > max_bytes:
+            raise OSError(errno.EFBIG, f"File is larger than {max_bytes} bytes", path)
+        keep(data)
+        if chunk["eof"] or not data:
+            return
+
+
+def write(connection: Connection, session: str, path: str, data: Data) -> Steps[None]:
+    yield from _write_chunks(connection, session, path, io.BytesIO(to_bytes(data)))
+
+
+def upload(connection: Connection, session: str, source: HostPath, path: str | None) -> Steps[None]:
+    with open(source, "rb") as file:
+        yield from _write_chunks(connection, session, Path(source).name if path is None else path, file)
+
+
+def read(connection: Connection, session: str, path: str, max_bytes: int | None) -> Steps[bytes]:
+    content = io.BytesIO()
+    yield from _read_chunks(connection, session, path, content.write, max_bytes)
+    yield content.getvalue()
+
+
+def download(connection: Connection, session: str, path: str, target: HostPath, max_bytes: int | None) -> Steps[None]:
+    """A transfer that fails leaves `target` as it was."""
+    target = Path(target).resolve()
+    if target.exists() and not target.is_file():
+        with target.open("wb") as device:
+            yield from _read_chunks(connection, session, path, device.write, max_bytes)
+    else:
+        partial = target.with_name(f".nscell-{secrets.token_hex(8)}")
+        try:
+            with partial.open("xb") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(target, partial)
+                yield from _read_chunks(connection, session, path, file.write, max_bytes)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    yield None

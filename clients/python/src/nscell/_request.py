@@ -1,0 +1,117 @@
+"""From keyword arguments to the fields of a request. The daemon, not this module, judges names and values."""
+
+import base64
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from ._errors import RequestError
+
+Fields = dict[str, Any]
+Data = str | bytes | bytearray | memoryview
+Program = str | Mapping[str, Any]
+
+
+class Limits(TypedDict, total=False):
+    """Limits on a run or a session. An absent one takes the daemon's default."""
+
+    wall_ms: int
+    cpu_ms: int
+    memory_mb: int
+    pids: int
+    disk_mb: int
+    output_bytes: int
+    cpus: float
+    compile_ms: int
+
+
+class Case(TypedDict, total=False):
+    """One input and its right answer."""
+
+    stdin: Data
+    expected: Data
+
+
+class RunOptions(TypedDict, total=False):
+    timeout: float | None
+    limits: Limits | None
+    allow: Sequence[str] | None
+    argv: Sequence[str] | None
+    args: Sequence[str] | None
+    env: Mapping[str, str] | None
+    cwd: str | None
+    stdin: Data | None
+    files: Mapping[str, Data] | None
+    outputs: Sequence[str] | None
+    cases: Sequence[Case] | None
+    compare: Literal["exact", "lines", "tokens", "float"] | None
+    tolerance: float | None
+    stop_on_failure: bool | None
+    optimize: bool | None
+    warm: bool | None
+
+
+class SessionOptions(TypedDict, total=False):
+    timeout: float | None
+    idle_timeout: float | None
+    limits: Limits | None
+    allow: Sequence[str] | None
+    env: Mapping[str, str] | None
+    language: str | None
+
+
+def milliseconds(seconds: object, name: str) -> int:
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise RequestError("invalid_request", f"{name} must be a positive number of seconds, not {seconds!r}")
+    return math.ceil(seconds * 1000)
+
+
+def _wire_fields(options: Mapping[str, Any]) -> Fields:
+    fields = {name: value for name, value in options.items() if value is not None}
+    if not isinstance(fields.get("limits", {}), Mapping):
+        raise RequestError("invalid_request", 'limits must be a mapping, such as {"memory_mb": 1024}')
+    if "timeout" in fields:
+        fields["limits"] = {**fields.get("limits", {}), "wall_ms": milliseconds(fields.pop("timeout"), "timeout")}
+    return fields
+
+
+def run_fields(program: Program | None, language: str | None, options: Mapping[str, Any]) -> Fields:
+    """`program` is source code, or a request whose own fields and limits take the place of those in `options`."""
+    shared = _wire_fields(options)
+    own = _wire_fields(program if isinstance(program, Mapping) else {"code": program})
+    fields = shared | own
+    if "limits" in shared and "limits" in own:
+        fields["limits"] = {**shared["limits"], **own["limits"]}
+    if "argv" not in fields:
+        fields.setdefault("language", language)
+    # A line of a batch file may have these.
+    fields.pop("id", None)
+    if fields.pop("op", "run") != "run":
+        raise RequestError("invalid_request", 'op must be "run"')
+    return fields
+
+
+def session_fields(options: Mapping[str, Any]) -> Fields:
+    fields = _wire_fields(options)
+    if "idle_timeout" in fields:
+        fields["idle_ms"] = milliseconds(fields.pop("idle_timeout"), "idle_timeout")
+    return fields
+
+
+def to_json(value: object) -> object:
+    """The wire form of a value that the `json` module does not know."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence | set | frozenset):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} is neither text nor bytes")
+
+
+def to_bytes(data: Data) -> bytes:
+    return data.encode() if isinstance(data, str) else bytes(memoryview(data))
+
+
+def from_wire(data: str | Mapping[str, str]) -> bytes:
+    return data.encode() if isinstance(data, str) else base64.b64decode(data["base64"])

@@ -1,0 +1,167 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+
+from . import _dialogues
+from ._dialogues import HostPath
+from ._errors import RequestError
+from ._request import Data, Fields, Program, RunOptions, SessionOptions, run_fields, session_fields
+from ._result import Output, Result
+from ._wire import PAUSE_SECONDS, Pool, SocketPath, Steps, Wait
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+T = TypeVar("T")
+
+
+def _drive(pool: Pool, dialogue: Callable[..., Steps[T]], *arguments: Any) -> Generator[T, None, None]:
+    with closing(pool.converse(dialogue, *arguments)) as steps:
+        for step in steps:
+            if not isinstance(step, Wait):
+                yield step
+            elif step.descriptor is None:
+                time.sleep(PAUSE_SECONDS)
+            else:
+                poller = select.poll()
+                poller.register(step.descriptor, select.POLLIN | (select.POLLOUT if step.writing else 0))
+                poller.poll()
+
+
+def _finish(pool: Pool, dialogue: Callable[..., Steps[T]], *arguments: Any) -> T:
+    return deque(_drive(pool, dialogue, *arguments), maxlen=1).pop()
+
+
+class _Runner:
+    _pool: Pool
+    _scope: Fields
+
+    def run(self, code: str | None = None, language: str = "python", **options: Unpack[RunOptions]) -> Result:
+        """Runs `code`, or `argv`, to its end. A program that fails gives a result, never an exception."""
+        return cast(Result, _finish(self._pool, _dialogues.run, run_fields(code, language, options) | self._scope))
+
+    def stream(
+        self, code: str | None = None, language: str = "python", **options: Unpack[RunOptions]
+    ) -> Generator[Output | Result, None, None]:
+        """Yields the output as it appears, and last the result. Closing the generator cancels the run."""
+        return _drive(self._pool, _dialogues.run, run_fields(code, language, options) | self._scope | {"stream": True})
+
+
+class Client(_Runner):
+    """Talks to the daemon at `socket`, else at `NSCELL_SOCKET`, else at `/run/nscell/nscell.sock`.
+
+    It connects when first used, and again after a daemon's restart. Threads and forked processes may share it.
+    """
+
+    def __init__(self, socket: SocketPath = None) -> None:
+        self._pool = Pool(socket)
+        self._scope = {}
+
+    @overload
+    def map(
+        self,
+        programs: Iterable[Program],
+        language: str = ...,
+        *,
+        concurrency: int | None = ...,
+        return_exceptions: Literal[False] = ...,
+        **options: Unpack[RunOptions],
+    ) -> Generator[Result, None, None]: ...
+
+    @overload
+    def map(
+        self,
+        programs: Iterable[Program],
+        language: str = ...,
+        *,
+        concurrency: int | None = ...,
+        return_exceptions: bool,
+        **options: Unpack[RunOptions],
+    ) -> Generator[Result | RequestError, None, None]: ...
+
+    def map(
+        self,
+        programs: Iterable[Program],
+        language: str = "python",
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Generator[Result | RequestError, None, None]:
+        """Runs many programs at once and yields their results in order, in bounded memory.
+
+        A program is source code, or a mapping of `run`'s arguments. A request that the daemon declines raises its
+        `RequestError` when its turn comes, or with `return_exceptions` yields it.
+        """
+        return _drive(self._pool, _dialogues.run_many, programs, language, options, concurrency, return_exceptions)
+
+    def session(self, **options: Unpack[SessionOptions]) -> Session:
+        """Opens a jail that keeps its files and its Python variables from run to run."""
+        return self.attach(_finish(self._pool, _dialogues.call, "session_open", session_fields(options))["session"])
+
+    def attach(self, session_id: str) -> Session:
+        """The open session that has this id, whichever of this user's processes opened it."""
+        return Session(self._pool, session_id)
+
+    def info(self, *, versions: bool = True) -> dict[str, Any]:
+        """The daemon's runtimes, limits and load. Without `versions` it does not wait for the runtimes to answer."""
+        return dict(_finish(self._pool, _dialogues.call, "info", {"versions": versions}))
+
+    def close(self) -> None:
+        """Closes the connections, which cancels the runs in flight. Sessions stay open."""
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Session(_Runner):
+    """A long-lived jail, from `Client.session`. Paths in it are absolute, or relative to `/sandbox`.
+
+    The file methods raise what `open` would: `FileNotFoundError`, `PermissionError` and so on.
+    """
+
+    def __init__(self, pool: Pool, session_id: str) -> None:
+        self.id = session_id
+        self._pool = pool
+        self._scope = {"session": session_id}
+        self._owner = os.getpid()
+
+    def write(self, path: str, data: Data) -> None:
+        """Creates or replaces a file in the session, and makes its folders."""
+        _finish(self._pool, _dialogues.write, self.id, path, data)
+
+    def read(self, path: str, *, max_bytes: int | None = None) -> bytes:
+        """The content of a file in the session. One longer than `max_bytes` is an `OSError` with `EFBIG`."""
+        return _finish(self._pool, _dialogues.read, self.id, path, max_bytes)
+
+    def upload(self, source: HostPath, path: str | None = None) -> None:
+        """Copies a host file in, a chunk at a time; by default under its own name."""
+        _finish(self._pool, _dialogues.upload, self.id, source, path)
+
+    def download(self, path: str, target: HostPath, *, max_bytes: int | None = None) -> None:
+        """Copies a file out, a chunk at a time. `target` is replaced only once all of it has arrived."""
+        _finish(self._pool, _dialogues.download, self.id, path, target, max_bytes)
+
+    def close(self) -> None:
+        """Ends the session, with its processes and files. One that has already ended is left at that."""
+        _finish(self._pool, _dialogues.close_session, self.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A forked child that leaves the block must not end its parent's session.
+        if self._owner == os.getpid():
+            self.close()

@@ -1,0 +1,241 @@
+"""Connections to the daemon.
+
+Nothing here blocks. Code that must wait is a generator that yields a `Wait`, and the blocking and the
+asynchronous client differ only in how they serve that. A call has a connection to itself, so there is no reader
+thread and no lock, and dropping the connection is how a call is cancelled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ._errors import DaemonUnavailable, RequestError
+from ._request import Fields, to_json
+
+T = TypeVar("T")
+SocketPath = str | os.PathLike[str] | None
+
+DEFAULT_SOCKET = "/run/nscell/nscell.sock"
+MAX_REQUEST_BYTES = 64 << 20
+MAX_IDLE_CONNECTIONS = 16
+PAUSE_SECONDS = 0.02
+HEADER = struct.Struct(">I")
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Resume when `descriptor` can be read, or written if `writing`. Without a descriptor, after a short pause."""
+
+    descriptor: int | None = None
+    writing: bool = False
+
+
+Steps = Generator[Wait | T, None, None]
+
+
+def find_socket(named: SocketPath) -> str:
+    return os.fspath(named) if named is not None else os.environ.get("NSCELL_SOCKET") or DEFAULT_SOCKET
+
+
+def result_of(frame: Fields) -> Any:
+    if error := frame.get("error"):
+        raise RequestError(error["code"], error["message"])
+    return frame["result"]
+
+
+class Connection:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setblocking(False)
+        self._owner = os.getpid()
+        self._outbox: deque[memoryview] = deque()
+        self._inbox = bytearray()
+        self._last_id = 0
+        self._unanswered: set[int] = set()
+        self.last_frame_bytes = 0
+        weakref.finalize(self, self._socket.close)
+        _connections.add(self)
+
+    def connect(self) -> Generator[Wait, None, None]:
+        while True:
+            try:
+                self._socket.connect(self.path)
+                return
+            except BlockingIOError:
+                yield Wait()
+            except OSError as error:
+                advice = (
+                    "Join the socket's group (`sudo usermod -aG nscell $USER`) and log in again"
+                    if isinstance(error, PermissionError)
+                    else "Start a daemon with `sudo nscell serve`, or point NSCELL_SOCKET at a running one"
+                )
+                cause = error.strerror or error
+                raise DaemonUnavailable(f"no nscell daemon answers at {self.path}: {cause}. {advice}.") from None
+
+    def post(self, op: str, fields: Fields) -> int:
+        """Queues a request and returns its id."""
+        self._last_id += 1
+        request = {**fields, "id": self._last_id, "op": op}
+        try:
+            body = json.dumps(request, ensure_ascii=False, allow_nan=False, default=to_json).encode()
+        except (TypeError, ValueError) as error:
+            raise RequestError("invalid_request", f"the request cannot be sent: {error}") from None
+        if len(body) > MAX_REQUEST_BYTES:
+            message = f"the request is {len(body)} bytes and the most is {MAX_REQUEST_BYTES}; a session takes big files"
+            raise RequestError("too_large", message)
+        self._outbox.append(memoryview(HEADER.pack(len(body)) + body))
+        self._unanswered.add(self._last_id)
+        self._flush()
+        return self._last_id
+
+    @property
+    def backed_up(self) -> bool:
+        return bool(self._outbox)
+
+    def receive(self) -> Generator[Wait, None, Fields]:
+        """The next frame. Queued requests go out meanwhile, so that neither side waits for the other."""
+        while (frame := (yield from self.progress())) is None:
+            pass
+        return frame
+
+    def progress(self) -> Generator[Wait, None, Fields | None]:
+        """Waits once at most, and returns a frame if one is whole by then."""
+        if (frame := self._take_frame()) is not None:
+            return frame
+        self._check_open()
+        yield Wait(self._socket.fileno(), self.backed_up)
+        self._flush()
+        try:
+            data = self._socket.recv(1 << 18)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise self._lost(error.strerror) from None
+        if not data:
+            raise self._lost("it closed the connection")
+        self._inbox += data
+        return self._take_frame()
+
+    def reusable(self) -> bool:
+        """Whether it is this process's own, has nothing in flight, and still has a daemon at its other end."""
+        if self._owner != os.getpid() or self._unanswered or self._inbox:
+            return False
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def hang_up(self) -> None:
+        """Cancels what is in flight. The descriptor stays open, since another thread may be waiting on it."""
+        if self._owner == os.getpid():
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._socket.close()
+
+    def _check_open(self) -> None:
+        if self._owner != os.getpid():
+            raise self._lost("the call belongs to the process that this one was forked from")
+
+    def _flush(self) -> None:
+        try:
+            while self._outbox:
+                sent = self._socket.send(self._outbox[0], socket.MSG_NOSIGNAL)
+                if rest := self._outbox.popleft()[sent:]:
+                    self._outbox.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except OSError:
+            # Reading tells the cause: the daemon may have said why it hung up.
+            self._outbox.clear()
+
+    def _take_frame(self) -> Fields | None:
+        if len(self._inbox) < HEADER.size:
+            return None
+        end = HEADER.size + HEADER.unpack_from(self._inbox)[0]
+        if len(self._inbox) < end:
+            return None
+        try:
+            frame: Fields = json.loads(self._inbox[HEADER.size : end])
+            request = frame["id"]
+        except (ValueError, TypeError, KeyError):
+            raise self._lost("its reply is not in nscell's protocol") from None
+        del self._inbox[:end]
+        self.last_frame_bytes = end
+        if request is None and "error" in frame:
+            result_of(frame)
+        if "event" not in frame:
+            self._unanswered.discard(request)
+        return frame
+
+    def _lost(self, cause: object) -> DaemonUnavailable:
+        return DaemonUnavailable(f"lost the nscell daemon at {self.path}: {cause}")
+
+
+class Pool:
+    """Lends connections. Its containers are changed only by single, atomic operations."""
+
+    def __init__(self, named: SocketPath) -> None:
+        self._named = named
+        self._idle: deque[Connection] = deque()
+        self._lent: set[Connection] = set()
+
+    def __reduce__(self) -> tuple[type[Pool], tuple[SocketPath]]:
+        return Pool, (self._named,)
+
+    def converse(self, dialogue: Callable[..., Steps[T]], *arguments: Any) -> Steps[T]:
+        """Holds `dialogue(connection, *arguments)`. If that is abandoned, whatever it had in flight is cancelled."""
+        path = find_socket(self._named)
+        idle = self._take_idle(path)
+        connection = idle or Connection(path)
+        self._lent.add(connection)
+        try:
+            if idle is None:
+                yield from connection.connect()
+            yield from dialogue(connection, *arguments)
+        finally:
+            self._lent.discard(connection)
+            if connection.reusable() and len(self._idle) < MAX_IDLE_CONNECTIONS:
+                self._idle.append(connection)
+            else:
+                connection.close()
+
+    def close(self) -> None:
+        for connection in self._lent.copy():
+            connection.hang_up()
+        self._take_idle(None)
+
+    def _take_idle(self, path: str | None) -> Connection | None:
+        """An idle connection to `path`. Those that are of no use on the way to it are closed."""
+        with contextlib.suppress(IndexError):
+            while True:
+                connection = self._idle.pop()
+                if connection.path == path and connection.reusable():
+                    return connection
+                connection.close()
+        return None
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    # A child that kept its copies would keep the parent's runs alive after the parent's death.
+    for connection in list(_connections):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

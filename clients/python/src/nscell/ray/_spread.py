@@ -1,0 +1,109 @@
+"""Chunks of work as Ray tasks. Ray places them, and runs those of a lost node again."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+
+from .._adapter import logger
+from .._errors import DaemonUnavailable
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Times that Ray runs a chunk again after losing its worker or its node.
+MAX_RETRIES = 8
+# Seconds between tries on one node: enough in all for its daemon to restart.
+PAUSES = (0.5, 1.5, 3.0)
+# Chunks in flight or waiting to be read, for each CPU of the cluster.
+CHUNKS_PER_CPU = 4
+
+
+class NodeUnfit(Exception):
+    """This node cannot do the work, though another might."""
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    node: str
+    cause: str
+
+
+@dataclass
+class _Job:
+    chunk: Any
+    task: Any
+    done: bool = False
+    value: Any = None
+
+
+def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    if size < 1:
+        raise ValueError("chunk_size must be at least 1")
+    source = iter(items)
+    return iter(lambda: list(itertools.islice(source, size)), [])
+
+
+def _on_node(work: Callable[[Any, Any], R], chunk: Any, shared: Any) -> R | _Refusal:
+    pauses = iter(PAUSES)
+    while True:
+        try:
+            return work(chunk, shared)
+        except (DaemonUnavailable, NodeUnfit) as error:
+            pause = next(pauses, None)
+            if pause is None or isinstance(error, NodeUnfit):
+                return _Refusal(ray.get_runtime_context().get_node_id(), str(error))
+            time.sleep(pause)
+
+
+def _cpus(unfit: dict[str, str]) -> int:
+    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
+    cpus = sum(node["Resources"].get("CPU", 0) for node in nodes if node["Alive"] and node["NodeID"] not in unfit)
+    if unfit and not cpus:
+        raise DaemonUnavailable(f"no node of the Ray cluster can do the work: {'; '.join(set(unfit.values()))}")
+    return max(int(cpus), 1)
+
+
+def spread(work: Callable[[T, Any], R], chunks: Iterator[T], shared: object) -> Generator[R, None, None]:
+    """Yields `work(chunk, shared)` for each chunk, in order. A node that cannot do a chunk gets no more."""
+    remote: Any = ray.remote(_on_node)
+    shared = ray.put(shared)
+    unfit: dict[str, str] = {}
+    jobs: deque[_Job] = deque()
+
+    def submit(chunk: T) -> Any:
+        placement: dict[str, Any] = {"label_selector": {"ray.io/node-id": f"!in({','.join(unfit)})"}} if unfit else {}
+        options = remote.options(num_cpus=1, max_retries=MAX_RETRIES, scheduling_strategy="SPREAD", **placement)
+        return options.remote(work, chunk, shared)
+
+    def collect(job: _Job) -> None:
+        try:
+            job.value = ray.get(job.task)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        job.done = not isinstance(job.value, _Refusal)
+        if not job.done:
+            if job.value.node not in unfit:
+                logger.warning("leaving out Ray node %s: %s", job.value.node, job.value.cause)
+            unfit[job.value.node] = job.value.cause
+            job.task = submit(job.chunk)
+
+    try:
+        while True:
+            room = max(CHUNKS_PER_CPU * _cpus(unfit) - len(jobs), 0)
+            jobs.extend(_Job(chunk, submit(chunk)) for chunk in itertools.islice(chunks, room))
+            if not jobs:
+                return
+            waiting = {job.task: job for job in jobs if not job.done}
+            for task in ray.wait(list(waiting), timeout=2)[0]:
+                collect(waiting[task])
+            while jobs and jobs[0].done:
+                yield jobs.popleft().value
+    finally:
+        for job in jobs:
+            if not job.done and ray.is_initialized():
+                ray.cancel(job.task)

@@ -1,0 +1,88 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+from harness import Daemon, wait_until
+from inspect_ai import Task, eval
+from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.solver import generate, use_tools
+from inspect_ai.tool import bash, python
+from inspect_ai.util import SandboxEnvironmentSpec, SandboxUnavailableError, SandboxUserUnsupportedError
+from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+from nscell.inspect_ai import NscellConfig, NscellSandboxEnvironment
+
+CREATE_USERS = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
+
+
+@pytest.fixture
+async def sandbox_env(request):
+    if request.node.originalname in CREATE_USERS:
+        reason = "a jail has one user, and no root"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
+    environments = await NscellSandboxEnvironment.sample_init("test", None, {})
+    yield environments["default"]
+    await NscellSandboxEnvironment.sample_cleanup("test", None, environments, False)
+
+
+async def test_a_shells_own_126_is_a_result(sandbox_env):
+    assert (await sandbox_env.exec(["sh", "-c", "/etc/passwd"])).returncode == 126
+    assert (await sandbox_env.exec(["no-such-program"])).returncode == 127
+
+
+async def test_an_ended_session_is_unavailable(sandbox_env):
+    await NscellSandboxEnvironment.sample_cleanup("test", None, {"default": sandbox_env}, False)
+    with pytest.raises(SandboxUnavailableError, match="^[^/]*unavailable[^/]*$"):
+        await sandbox_env.exec(["true"])
+
+
+async def test_a_sample_waits_for_room():
+    with Daemon("[sessions]\nper_user = 1") as daemon:
+        config = NscellConfig(socket=str(daemon.socket))
+        first = await NscellSandboxEnvironment.sample_init("test", config, {})
+        second = asyncio.create_task(NscellSandboxEnvironment.sample_init("test", config, {}))
+        await asyncio.to_thread(
+            wait_until, lambda: daemon.result("info", versions=False)["errors"].get("busy"), "it is turned away"
+        )
+        await NscellSandboxEnvironment.sample_cleanup("test", config, first, False)
+        assert (await (await second)["default"].exec(["true"])).success
+
+
+def tool_replies(sandbox, calls, log_dir):
+    outputs = [ModelOutput.for_tool_call("mockllm", *call) for call in calls] + [
+        ModelOutput.from_content("mockllm", "done")
+    ]
+    for output in outputs:
+        # Otherwise the scripted model fetches a tokenizer to count them.
+        output.usage = ModelUsage()
+    sample = Sample("go", files={"n.txt": "data:text/plain;base64,Ng=="})
+    task = Task([sample], solver=[use_tools(bash(), python()), generate()], sandbox=sandbox)
+    (log,) = eval(task, get_model("mockllm/model", custom_outputs=outputs), log_dir=str(log_dir), display="none")
+    assert log.status == "success", log.error
+    return [message.text for message in read_eval_log(log.location).samples[0].messages if message.role == "tool"]
+
+
+def test_an_eval_uses_the_sandbox_and_leaves_no_session(daemon, tmp_path):
+    before = daemon.load()["sessions"]
+    calls = [
+        ("bash", {"command": "echo 7 > m.txt"}),
+        ("python", {"code": "print(eval(open('n.txt').read() + '*' + open('m.txt').read()))"}),
+    ]
+    assert tool_replies("nscell", calls, tmp_path)[1] == "42\n"
+    wait_until(lambda: daemon.load()["sessions"] <= before, "the session ends")
+
+
+@pytest.mark.parametrize("form", ["object", "file"])
+def test_the_budget_holds(form, tmp_path):
+    (tmp_path / "nscell.yaml").write_text("allow: [io, proc]\nlimits: {memory_mb: 256}\n")
+    config = NscellConfig(allow=["io", "proc"]) if form == "object" else str(tmp_path / "nscell.yaml")
+    calls = [("bash", {"command": "cat n.txt"}), ("bash", {"command": "echo 7 > m.txt"})]
+    read, written = tool_replies(SandboxEnvironmentSpec("nscell", config), calls, tmp_path)
+    assert read == "6" and "[refused]" in written
+
+
+def test_the_provider_is_found_without_an_import():
+    script = "from inspect_ai.util._sandbox.registry import *; print(registry_find_sandboxenv('nscell').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "NscellSandboxEnvironment\n"

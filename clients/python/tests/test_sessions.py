@@ -1,0 +1,91 @@
+import asyncio
+import errno
+import filecmp
+import os
+import tracemalloc
+
+import nscell
+import pytest
+from harness import wait_until
+from programs import HOG, SLEEP
+
+
+@pytest.fixture
+def session():
+    with nscell.Client().session(limits={"memory_mb": 256}) as opened:
+        yield opened
+
+
+def test_variables_outlast_an_exception_and_a_timeout_but_not_the_memory(session):
+    assert session.run("x = 6; x * 7").value == "42"
+    assert session.run("{}['k']").exception.name == "KeyError"
+    assert session.run(SLEEP, timeout=0.5).status == "timeout"
+    assert session.run("x").value == "6"
+    assert session.run(HOG).state_lost
+
+
+def test_another_client_attaches_by_id(session):
+    session.write("a/b.txt", "é")
+    assert nscell.Client().attach(session.id).run("cat b.txt", "sh", cwd="/sandbox/a").stdout == "é"
+
+
+def test_a_closed_session_is_not_found(session):
+    session.close()
+    for call in (lambda: session.run("1"), lambda: session.read("x")):
+        with pytest.raises(nscell.RequestError) as caught:
+            call()
+        assert caught.value.code == "not_found"
+
+
+def test_an_idle_session_ends(daemon):
+    before = daemon.load()["sessions"]
+    nscell.Client().session(idle_timeout=0.2)
+    wait_until(lambda: daemon.load()["sessions"] == before, "the session ends")
+
+
+def test_file_errors_are_those_of_open(session, tmp_path):
+    session.write("empty", b"")
+    session.write("ten", "0123456789")
+    assert session.read("empty") == b""
+    with pytest.raises(IsADirectoryError):
+        session.read("/tmp")
+    with pytest.raises(OSError) as caught:
+        session.read("ten", max_bytes=9)
+    assert caught.value.errno == errno.EFBIG
+    (tmp_path / "kept").write_text("old")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        session.download("absent", tmp_path / "kept")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_100_mib_go_in_and_out_without_being_held(tmp_path):
+    (tmp_path / "big").write_bytes(os.urandom((1 << 20) + 1) * 100)
+    with nscell.Client().session() as session:
+        tracemalloc.start()
+        try:
+            session.upload(tmp_path / "big")
+            session.download("big", tmp_path / "back")
+            assert tracemalloc.get_traced_memory()[1] < 40 << 20
+        finally:
+            tracemalloc.stop()
+    assert filecmp.cmp(tmp_path / "big", tmp_path / "back", shallow=False)
+
+
+def test_async_sessions(daemon, tmp_path):
+    async def main():
+        client = nscell.AsyncClient()
+        (tmp_path / "in").write_text("6")
+        async with client.session() as session:
+            await session.upload(tmp_path / "in")
+            await session.write("by", "7")
+            await session.run("x = int(open('in').read()) * int(open('by').read())")
+            await session.run("print(x, file=open('out', 'w'), flush=True)")
+            await session.download("out", tmp_path / "out")
+            assert await session.read("out") == (tmp_path / "out").read_bytes() == b"42\n"
+        other = await client.session()
+        assert (await other.run("x")).exception.name == "NameError"
+        await other.close()
+
+    before = daemon.load()["sessions"]
+    asyncio.run(main())
+    wait_until(lambda: daemon.load()["sessions"] == before, "both sessions end")
