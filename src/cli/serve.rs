@@ -4,7 +4,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use caps::CapSet;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,6 +12,7 @@ use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use tracing::Level;
 
 use crate::config::Config;
+use crate::host::{self, Journal};
 use crate::protocol::DEFAULT_SOCKET;
 use crate::runtime::Catalog;
 use crate::server::listener::{Entrance, clear_path};
@@ -46,12 +47,19 @@ pub fn main(args: Args) -> Result<ExitCode> {
         println!("The configuration is valid. Runtimes: {}", names.join(", "));
         return Ok(ExitCode::SUCCESS);
     }
+    // Asked before privilege is dropped, since the answer depends on who starts the daemon.
+    let advice = host::advice();
     let served = start(&args)
-        .and_then(|(config, catalog, started, entrance)| server::serve(config, catalog, started, entrance));
+        .and_then(|(config, catalog, started, entrance)| server::serve(config, catalog, started, entrance))
+        .map_err(|error| anyhow!("{error:#}{advice}"));
     match served {
         // Its client tells the user.
         Err(error) if args.private => {
             Entrance::private()?.report(&error);
+            Ok(super::FAILED.into())
+        }
+        Err(error) if Journal::is_stderr() => {
+            tracing::error!("{error}");
             Ok(super::FAILED.into())
         }
         other => other.map(|()| ExitCode::SUCCESS),
@@ -85,7 +93,7 @@ fn start(args: &Args) -> Result<(Config, Catalog, Started, Entrance)> {
         clear_path(&path)?;
     }
 
-    crate::host::secure_cgroup()?;
+    host::secure_cgroup()?;
     let cgroups = Tree::create()?;
     let started = spawner::start(&config, &catalog, cgroups, given.is_none().then(|| path.clone()))?;
     let entrance = given.map_or_else(|| Entrance::bind(&path, &config.server), Ok)?;
@@ -108,7 +116,7 @@ fn drop_privilege(user: Option<(Uid, Gid)>) -> Result<()> {
     Ok(std::env::set_current_dir("/")?)
 }
 
-/// `NSCELL_LOG` names a level. The journal has times of its own.
+/// `NSCELL_LOG` names a level.
 fn start_logging(private: bool) {
     let named = std::env::var("NSCELL_LOG").ok().and_then(|level| level.parse().ok());
     let level = named.unwrap_or(if private { Level::WARN } else { Level::INFO });
@@ -117,7 +125,9 @@ fn start_logging(private: bool) {
         .with_target(false)
         .with_writer(std::io::stderr)
         .log_internal_errors(false);
-    if private || std::env::var_os("JOURNAL_STREAM").is_some() {
+    if Journal::is_stderr() {
+        log.event_format(Journal).init()
+    } else if private {
         log.without_time().init()
     } else {
         log.init()

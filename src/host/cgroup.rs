@@ -6,10 +6,9 @@ use anyhow::anyhow;
 use nix::unistd::{AccessFlags, User, access, geteuid};
 
 use super::{Check, is_root, read, scope};
+use crate::spawner::cgroup::{Controllers, V2_CONTROLLERS, Version, own_cgroups};
 
 const NAME: &str = "cgroups";
-const MOUNT: &str = "/sys/fs/cgroup";
-const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
 /// Where a daemon's cgroups will come from.
 enum Plan {
@@ -39,10 +38,14 @@ pub fn secure_cgroup() -> anyhow::Result<()> {
 }
 
 fn plan() -> Result<Plan, Check> {
-    let Some(own) = own_v2_cgroup() else { return plan_v1() };
-    let lacking = missing_controllers(Path::new(MOUNT));
+    let (version, own) = own_cgroups().map_err(|error| no_controller(format!("{error:#}")))?;
+    if version == Version::V1 {
+        return plan_v1(&own);
+    }
+    let own = own.memory;
+    let lacking = missing_controllers(top(&own));
     if !lacking.is_empty() {
-        return Err(no_controller(&lacking));
+        return Err(no_controller(format!("cgroup v2 lacks these controllers: {}", lacking.join(", "))));
     }
     let Some(obstacle) = obstacle(&own) else { return Ok(Plan::Own) };
     if !scope::has_systemd() {
@@ -53,27 +56,23 @@ fn plan() -> Result<Plan, Check> {
         ));
     }
     if !is_root() {
-        user_manager()?;
+        user_manager(top(&own))?;
     }
     Ok(Plan::Scope)
 }
 
-fn plan_v1() -> Result<Plan, Check> {
-    let cgroups = read("/proc/self/cgroup").unwrap_or_default();
-    let attached: Vec<_> =
-        cgroups.lines().filter_map(|line| line.split(':').nth(1)).flat_map(|list| list.split(',')).collect();
-    let lacking: Vec<_> = CONTROLLERS.into_iter().filter(|name| !attached.contains(name)).collect();
-    if !lacking.is_empty() {
-        return Err(no_controller(&lacking));
-    }
-    if !is_root() {
-        return Err(Check::failed(
-            NAME,
-            "this host has cgroup v1, which only root can manage",
-            "run nscell with sudo, or add `systemd.unified_cgroup_hierarchy=1` to the kernel's command line",
-        ));
-    }
-    Ok(Plan::V1)
+fn plan_v1(own: &Controllers<PathBuf>) -> Result<Plan, Check> {
+    let folders = [&own.memory, &own.pids, &own.cpu, &own.cpu_time];
+    let Some(obstacle) = folders.into_iter().find_map(|folder| unwritable(folder)) else {
+        return Ok(Plan::V1);
+    };
+    let fix = match is_root() {
+        true => "mount the cgroup tree writable: in a container, `docker run --privileged`",
+        false => {
+            "run nscell with sudo, or add `systemd.unified_cgroup_hierarchy=1` to the kernel's command line"
+        }
+    };
+    Err(Check::failed(NAME, format!("{obstacle}, and cgroup v1 has no delegation to ask for"), fix))
 }
 
 fn enter_scope() -> Result<(), Check> {
@@ -87,27 +86,34 @@ fn enter_scope() -> Result<(), Check> {
         Check::failed(NAME, format!("systemd gave no delegated scope: {cause}"), fix)
     };
     scope::enter().map_err(|error| failed(format!("{error:#}")))?;
-    own_v2_cgroup().and_then(|own| obstacle(&own)).map_or(Ok(()), |obstacle| Err(failed(obstacle)))
+    own_cgroups()
+        .ok()
+        .and_then(|(_, own)| obstacle(&own.memory))
+        .map_or(Ok(()), |obstacle| Err(failed(obstacle)))
 }
 
-/// `None` unless the host has cgroup v2 alone.
-fn own_v2_cgroup() -> Option<PathBuf> {
-    read(Path::new(MOUNT).join("cgroup.controllers"))?;
-    let cgroups = read("/proc/self/cgroup")?;
-    Some(Path::new(MOUNT).join(cgroups.lines().find_map(|line| line.strip_prefix("0::/"))?))
+/// The highest v2 cgroup in sight.
+fn top(own: &Path) -> &Path {
+    own.ancestors().take_while(|folder| folder.join("cgroup.controllers").exists()).last().unwrap_or(own)
+}
+
+fn unwritable(path: &Path) -> Option<String> {
+    access(path, AccessFlags::W_OK)
+        .err()
+        .map(|errno| format!("{} cannot be written ({})", path.display(), errno.desc()))
 }
 
 fn missing_controllers(cgroup: &Path) -> Vec<&'static str> {
     let present = read(cgroup.join("cgroup.controllers")).unwrap_or_default();
-    CONTROLLERS.into_iter().filter(|name| !present.split(' ').any(|found| found == *name)).collect()
+    V2_CONTROLLERS.into_iter().filter(|name| !present.split(' ').any(|found| found == *name)).collect()
 }
 
 /// Why controllers cannot be enabled beneath `cgroup`.
 fn obstacle(cgroup: &Path) -> Option<String> {
     let shown = cgroup.display();
-    let files = [".", "cgroup.procs", "cgroup.subtree_control"];
-    if let Some(errno) = files.iter().find_map(|file| access(&cgroup.join(file), AccessFlags::W_OK).err()) {
-        return Some(format!("the cgroup {shown} cannot be written ({})", errno.desc()));
+    let files = ["", "cgroup.procs", "cgroup.subtree_control"];
+    if let Some(obstacle) = files.iter().find_map(|file| unwritable(&cgroup.join(file))) {
+        return Some(obstacle);
     }
     let lacking = missing_controllers(cgroup);
     if !lacking.is_empty() {
@@ -120,10 +126,10 @@ fn obstacle(cgroup: &Path) -> Option<String> {
 }
 
 /// Checks that this user's own systemd runs, and has every controller to give.
-fn user_manager() -> Result<(), Check> {
+fn user_manager(top: &Path) -> Result<(), Check> {
     let uid = geteuid();
     let user = User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
-    let manager = Path::new(MOUNT).join(format!("user.slice/user-{uid}.slice/user@{uid}.service"));
+    let manager = top.join(format!("user.slice/user-{uid}.slice/user@{uid}.service"));
     if !manager.is_dir() {
         return Err(Check::failed(
             NAME,
@@ -151,25 +157,25 @@ fn user_manager() -> Result<(), Check> {
     Ok(())
 }
 
-fn no_controller(lacking: &[&str]) -> Check {
+fn no_controller(detail: String) -> Check {
     Check::failed(
         NAME,
-        format!("{MOUNT} lacks the controllers {}", lacking.join(", ")),
-        "mount the cgroup file system there. On the kernel's command line, remove any `cgroup_disable=` and add \
+        detail,
+        "mount the cgroup file system on /sys/fs/cgroup. On the kernel's command line, remove any `cgroup_disable=` and add \
          `cgroup_enable=memory`. In a container, the host must pass these controllers on",
     )
 }
 
 /// How to delegate a cgroup where no systemd does it, as in a container.
 fn by_hand(own: &Path) -> String {
-    let writable = is_root() && access(own, AccessFlags::W_OK).is_ok();
+    let writable = is_root() && unwritable(own).is_none();
     let first = if writable {
         ""
     } else {
         "run as root with a writable cgroup tree (`docker run --privileged`), and "
     };
     format!(
-        "{first}start nscell alone in a cgroup. In a container: `cd {MOUNT} && mkdir -p rest nscell && \
+        "{first}start nscell alone in a cgroup. In a container: `cd /sys/fs/cgroup && mkdir -p rest nscell && \
          for p in $(cat cgroup.procs); do echo $p >rest/cgroup.procs; done; \
          echo +cpu +memory +pids >cgroup.subtree_control && \
          sh -c 'echo $$ >nscell/cgroup.procs && exec nscell serve'`"

@@ -1,12 +1,14 @@
-//! The machine that a daemon starts on: what it lacks, how to fix that, and asking systemd for a cgroup.
+//! The machine that a daemon starts on: what it lacks, how to fix that, and what its systemd offers.
 
 mod cgroup;
+mod journal;
 mod kernel;
 mod scope;
 
 use serde::Serialize;
 
 pub use cgroup::secure_cgroup;
+pub use journal::Journal;
 pub use kernel::{NAMESPACES, apparmor_profile};
 
 /// One thing that was looked at.

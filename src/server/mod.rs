@@ -126,11 +126,7 @@ impl Daemon {
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut hang_up = signal(SignalKind::hangup())?;
         let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, _ = hang_up.recv() => {} };
-        if let Err(failure) = self.pool.start(self).await {
-            let error = anyhow::Error::new(failure).context("cannot build a jail");
-            entrance.report(&error);
-            return Err(error);
-        }
+        self.pool.start(self).await.context("cannot build a jail")?;
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         tokio::spawn(feed_watchdog());
 

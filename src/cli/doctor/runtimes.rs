@@ -7,10 +7,12 @@ use crate::Client;
 use crate::host::{Check, Health};
 use crate::protocol::{Info, RunRequest, RuntimeInfo, Status};
 
-/// Programs that print 42, by file ending, so that they serve an operator's own runtimes too.
+/// Programs that print 42, by runtime name or file ending; the latter serves an operator's own runtimes too.
 const PROGRAMS: &[(&str, &str)] = &[
     ("py", "print(6 * 7)"),
     ("sh", "echo $((6 * 7))"),
+    ("bash", "echo $((6 * 7))"),
+    ("pytest", "def test(capsys):\n    with capsys.disabled():\n        print(6 * 7)"),
     ("js", "console.log(6 * 7)"),
     ("ts", "const answer: number = 6 * 7; console.log(answer)"),
     ("c", "#include <stdio.h>\nint main(void) { printf(\"%d\\n\", 6 * 7); }"),
@@ -26,7 +28,7 @@ const PROGRAMS: &[(&str, &str)] = &[
 ];
 
 const FIX: &str = "try the toolchain outside nscell; if it works there, it needs a file that the jail lacks: \
-                   add that folder to the runtime in the configuration";
+                   add that folder to the runtime's `mounts` in the configuration";
 
 pub async fn check(client: &Client, info: &Info) -> Vec<Check> {
     let mut checks = join_all(info.runtimes.iter().map(|runtime| check_one(client, runtime))).await;
@@ -38,9 +40,8 @@ pub async fn check(client: &Client, info: &Info) -> Vec<Check> {
 
 async fn check_one(client: &Client, runtime: &RuntimeInfo) -> Check {
     let name = &runtime.name;
-    let known = |ending: &String| PROGRAMS.iter().find(|(known, _)| ending.eq_ignore_ascii_case(known));
-    // A runtime named `pytest` may claim `.py` and yet run no plain program.
-    let Some((_, code)) = runtime.extensions.first().and_then(known) else {
+    let known = |key: &String| PROGRAMS.iter().find(|(known, _)| key.eq_ignore_ascii_case(known));
+    let Some((_, code)) = [name].into_iter().chain(&runtime.extensions).find_map(known) else {
         return match &runtime.version {
             Some(version) => Check::ok(name, format!("{version} (only asked for its version, in a jail)")),
             None => {
@@ -49,7 +50,7 @@ async fn check_one(client: &Client, runtime: &RuntimeInfo) -> Check {
         };
     };
     match client.run(&RunRequest::code(name, *code)).await {
-        Ok(result) if result.status == Status::Ok && result.stdout.trim() == "42" => {
+        Ok(result) if result.status == Status::Ok && result.stdout.contains("42") => {
             let warm = result.isolation.is_some_and(|isolation| isolation.warm);
             let version = runtime.version.as_deref().unwrap_or("ran a program");
             Check::ok(name, format!("{version}{}", if warm { ", warm" } else { "" }))

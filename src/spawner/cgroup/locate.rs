@@ -16,16 +16,14 @@ pub fn own_cgroups() -> Result<(Version, Controllers<PathBuf>)> {
     let find = |controller| own_cgroup(&membership, &mounts, controller);
     if let Some(memory) = find(Some("memory")) {
         let v1 = |name| {
-            find(Some(name)).with_context(|| {
-                format!("limits cannot be enforced: the cgroup v1 controller {name} is not mounted")
-            })
+            find(Some(name)).with_context(|| format!("the cgroup v1 controller {name} is not mounted"))
         };
         return Ok((
             Version::V1,
             Controllers { memory, pids: v1("pids")?, cpu: v1("cpu")?, cpu_time: v1("cpuacct")? },
         ));
     }
-    let own = find(None).context("limits cannot be enforced: no cgroup file system is mounted")?;
+    let own = find(None).context("no cgroup file system is mounted")?;
     Ok((Version::V2, Controllers { memory: own.clone(), pids: own.clone(), cpu: own.clone(), cpu_time: own }))
 }
 

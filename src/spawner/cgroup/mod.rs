@@ -15,7 +15,8 @@ mod tree;
 
 use std::path::PathBuf;
 
-pub use tree::Tree;
+pub use locate::own_cgroups;
+pub use tree::{Tree, V2_CONTROLLERS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -50,8 +51,3 @@ pub struct JailsPaths {
     pub version: Version,
     pub folders: Controllers<PathBuf>,
 }
-
-/// The daemon's cgroup is not its own to divide. A delegated scope or unit would be.
-#[derive(Debug, thiserror::Error)]
-#[error("limits cannot be enforced: {0}")]
-pub struct NotDelegated(pub String);

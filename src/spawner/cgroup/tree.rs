@@ -9,11 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::unistd::chown;
 
-use super::{Controllers, JailsPaths, NotDelegated, Version, locate};
+use super::{Controllers, JailsPaths, Version, locate};
 use crate::runtime::command::CORES;
 
 const PREFIX: &str = "nscell-";
-const V2_CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
+pub const V2_CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
 
 pub struct Tree {
     pub(super) version: Version,
@@ -30,12 +30,9 @@ pub(super) struct Hierarchy {
 }
 
 impl Tree {
-    /// Fails with [`NotDelegated`] where another cgroup to start in would help.
+    /// On v2 the process must be alone in its cgroup; `host::secure_cgroup` sees to that.
     pub fn create() -> Result<Self> {
         let (version, own) = locate::own_cgroups()?;
-        if version == Version::V2 {
-            check_delegation(&own.memory)?;
-        }
         let mut distinct = Vec::new();
         let controllers = own.map(|path| {
             distinct.extend((!distinct.contains(path)).then(|| path.clone()));
@@ -59,8 +56,7 @@ impl Tree {
             own.join(if attempt == 0 { format!("{PREFIX}{pid}") } else { format!("{PREFIX}{pid}-{attempt}") })
         });
         let top = names.find(|top| !top.exists()).unwrap_or_default();
-        fs::create_dir(&top)
-            .map_err(|error| NotDelegated(format!("cannot create a cgroup in {}: {error}", own.display())))?;
+        fs::create_dir(&top).with_context(|| format!("cannot create a cgroup in {}", own.display()))?;
         let handle = File::open(&top)?;
         let locked = handle.try_lock();
         self.hierarchies.push(Hierarchy { own, top: top.clone(), handle });
@@ -140,31 +136,32 @@ impl Tree {
         self.hierarchies.iter().map(|hierarchy| hierarchy.handle.as_fd())
     }
 
-    /// On v2 the leaf that holds the daemon stays, for systemd or the next start to remove.
     pub fn remove(&self) {
-        for Hierarchy { top, .. } in &self.hierarchies {
+        for hierarchy @ Hierarchy { top, .. } in &self.hierarchies {
             retry(|| remove_tree(&top.join("jails")).is_ok());
+            if self.version == Version::V2 {
+                hierarchy.leave_leaf();
+            }
             let _ = remove_tree(top);
         }
     }
 }
 
-fn check_delegation(own: &Path) -> Result<(), NotDelegated> {
-    let read = |name| fs::read_to_string(own.join(name)).unwrap_or_default();
-    let offered = read("cgroup.controllers");
-    if let Some(name) =
-        V2_CONTROLLERS.iter().find(|name| !offered.split_whitespace().any(|offer| offer == **name))
-    {
-        return Err(NotDelegated(format!(
-            "the cgroup {} does not have the {name} controller",
-            own.display()
-        )));
+impl Hierarchy {
+    /// Undoes [`Tree::enable_controllers`], so that another daemon can be started in the same cgroup.
+    fn leave_leaf(&self) {
+        let Self { own, top, .. } = self;
+        let unwanted = V2_CONTROLLERS.map(|name| format!("-{name}")).join(" ");
+        // The kernel's root cgroup, which has no type, takes processes as it is, and is not ours alone.
+        if own.join("cgroup.type").exists() {
+            for folder in [top, own] {
+                let _ = write(&folder.join("cgroup.subtree_control"), &unwanted);
+            }
+        }
+        for pid in fs::read_to_string(top.join("daemon/cgroup.procs")).unwrap_or_default().lines() {
+            let _ = write(&own.join("cgroup.procs"), pid);
+        }
     }
-    // Only the real root, which has no type, may hold processes beside its children.
-    if own.join("cgroup.type").exists() && read("cgroup.procs").lines().count() > 1 {
-        return Err(NotDelegated(format!("the cgroup {} is shared with other processes", own.display())));
-    }
-    Ok(())
 }
 
 fn write(file: &Path, value: &str) -> Result<()> {
