@@ -1,0 +1,160 @@
+"""A binary from `cargo install` and no service: from a login shell, with sudo and without."""
+
+import functools
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from guest import (
+    FIRST_COMMAND,
+    SHARE,
+    add_user,
+    changed,
+    check_limits,
+    doctor,
+    login,
+    purge,
+    sh,
+    wait_until_nothing_is_left,
+)
+from harness import Endpoint, wait_until
+
+alice = functools.partial(login, "alice")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    purge()
+    add_user("alice")
+    sh(f"install {SHARE}/from-crate/bin/nscell /usr/local/bin/")
+    yield
+    sh("rm /usr/local/bin/nscell")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    yield
+    wait_until_nothing_is_left()
+
+
+def refused(run):
+    """Expects that nothing runs, and returns the message."""
+    done = run(FIRST_COMMAND, check=False)
+    assert (done.returncode, done.stdout) == (125, ""), done
+    return done.stderr
+
+
+def first_fix(message):
+    return re.search(r"Fix: [^`]*`([^`]+)`", message)[1]
+
+
+def test_the_first_command_works_as_root_with_sudo_and_as_a_user():
+    assert login("root", FIRST_COMMAND).stdout == "42\n"
+    assert alice(f"sudo {FIRST_COMMAND}").stdout == "42\n"
+    assert alice(FIRST_COMMAND).stdout == "42\n"
+
+
+def test_a_binary_from_a_git_url_works_in_a_private_home_and_gets_its_input():
+    alice(f"chmod 700 ~ && install -D {SHARE}/from-git/bin/nscell ~/.cargo/bin/nscell")
+    assert alice("~/.cargo/bin/nscell run -c 'print(input()[::-1])'", input="abc\n").stdout == "cba\n"
+
+
+def test_sudo_enforces_every_limit():
+    isolation = check_limits(lambda lines: alice("cat >root.jsonl && sudo nscell batch root.jsonl", input=lines).stdout)
+    assert isolation["own_uid"] and "weaker" not in isolation
+
+
+def test_a_user_gets_the_same_limits_and_is_told_what_is_weaker():
+    isolation = check_limits(lambda lines: alice("cat >user.jsonl && nscell batch user.jsonl", input=lines).stdout)
+    assert not isolation["own_uid"] and "uid" in " ".join(isolation["weaker"])
+
+
+def test_a_user_serves_and_keeps_their_files_from_programs():
+    sh("loginctl enable-linger alice")
+    pid = alice("echo secret >secret; nscell serve --socket ~/socket >log 2>&1 & echo $!").stdout.strip()
+    try:
+        daemon = Endpoint("/home/alice/socket")
+        wait_until(daemon.socket.exists, "the daemon listens")
+        result = daemon.run("import os; print(os.path.exists('/home/alice/secret'))")
+        assert result["stdout"] == "False\n"
+        assert daemon.run("echo $((6 * 7))", "bash")["stdout"] == "42\n"
+    finally:
+        sh(f"kill {pid}; loginctl disable-linger alice")
+
+
+def test_doctor_passes_for_a_user_and_warns_of_the_one_uid():
+    ok, checks = doctor(alice)
+    assert ok, checks
+    assert checks["weaker"]["status"] == "warning"
+    assert {checks[name]["status"] for name in ("cgroups", "seccomp", "memory", "pids", "python")} == {"ok"}
+
+
+def test_a_user_who_is_not_logged_in_gets_a_fix_that_works():
+    add_user("bob")
+
+    def bob(command, **options):
+        return sh(f"cd / && runuser --user bob -- {command}", **options)
+
+    message = refused(bob)
+    assert doctor(bob)[1]["cgroups"]["status"] == "failed"
+    sh(first_fix(message))
+    wait_until(Path(f"/run/user/{sh('id -u bob').stdout.strip()}/bus").exists, "bob's systemd runs")
+    assert bob(FIRST_COMMAND).stdout == "42\n"
+    sh("loginctl disable-linger bob")
+
+
+def test_without_the_cpu_controller_nothing_runs_and_the_fix_works():
+    """As on Ubuntu 22.04, whose systemd delegates memory and pids only."""
+    user = add_user("carol")
+    folder = Path("/etc/systemd/system/user@.service.d")
+    folder.mkdir()
+    (folder / "00-older.conf").write_text("[Service]\nDelegate=\nDelegate=memory pids\n")
+    try:
+        # Another user's systemd would keep the controller on for all of them.
+        sh("systemctl stop 'user@*.service' && systemctl daemon-reload")
+        sh(f"loginctl enable-linger {user}")
+        message = refused(functools.partial(login, user))
+        assert "cpu" in message
+        assert login(user, f"{first_fix(message)} >/dev/null && {FIRST_COMMAND}").stdout.endswith("42\n")
+    finally:
+        sh(f"rm -r {folder} && systemctl daemon-reload && loginctl disable-linger {user}")
+
+
+@pytest.mark.parametrize(
+    ("setting", "run"),
+    [("user.max_user_namespaces", sh), ("kernel.unprivileged_userns_clone", alice)],
+    ids=["root", "user"],
+)
+def test_with_user_namespaces_off_nothing_runs_and_the_fix_works(setting, run):
+    with changed(Path("/proc/sys", *setting.split(".")), "0"):
+        assert f"sysctl -w {setting}=" in refused(run)
+        ok, checks = doctor(run)
+        assert not ok and checks["user namespaces"]["status"] == "failed"
+        sh(first_fix("Fix: " + checks["user namespaces"]["fix"]))
+        assert run(FIRST_COMMAND).stdout == "42\n"
+
+
+def test_a_covered_proc_is_named():
+    def hardened(command, **options):
+        return sh(f"systemd-run -qPG --wait -p ProtectKernelTunables=yes {command}", **options)
+
+    assert "ProtectKernelTunables" in refused(hardened)
+    ok, checks = doctor(hardened)
+    assert not ok and "/proc/sys" in checks["/proc"]["detail"]
+
+
+def test_an_old_kernel_is_named():
+    _, checks = doctor(lambda command, **options: sh(f"setarch --uname-2.6 {command} --socket /absent", **options))
+    assert checks["kernel"]["status"] == "failed" and "5.14" in checks["kernel"]["detail"]
+
+
+def test_in_a_container_without_systemd_the_fix_works():
+    """Namespaces as a privileged container has them: its own cgroup at the top, and no systemd in sight."""
+    script = f"""
+        umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && mount -t tmpfs none /run || exit
+        fix=$({FIRST_COMMAND} 2>&1 | grep -o '`cd [^`]*' | tr -d '`')
+        eval "${{fix/nscell serve/nscell run -c print\\\\(42\\\\)}}"
+    """
+    container = "systemd-run -q --scope -p Delegate=yes unshare --cgroup --mount --pid --fork --mount-proc"
+    assert sh(f"{container} bash -c {shlex.quote(script)}").stdout == "42\n"
