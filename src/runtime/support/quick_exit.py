@@ -16,6 +16,7 @@ from typing import Any
 
 # The versions in which `exit_code` reads the signs rightly.
 KNOWN = (3, 8) <= sys.version_info[:2] <= (3, 13)
+BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
 
 class QuickExit:
@@ -63,15 +64,15 @@ class QuickExit:
         modules.pop("__main__", None)
         for _ in range(len(modules) - len(self.shared)):
             modules.popitem()
+        # Held back from the collector, which may close a file before the buffer in front of it.
+        files = [thing for thing in gc.get_objects() if type(thing) in BUFFERED]
+        flush(*files)
         gc.collect()
         # What is left hangs from a shared module, in a cache say.
         left = gc.get_objects()
-        finalisable = {kind for kind in set(map(type, left)) if hasattr(kind, "__del__")}
-        left = [thing for thing in left if type(thing) in finalisable]
-        files = [thing for thing in left if isinstance(thing, io.IOBase)]
-        flush(*files)
-        for thing in left:
-            if not isinstance(thing, io.IOBase) or type(thing).__module__ != "_io":
+        finalisable = {kind for kind in set(map(type, left)) if hasattr(kind, "__del__") and kind.__module__ != "_io"}
+        for thing in left if finalisable else ():
+            if type(thing) in finalisable:
                 try:
                     thing.__del__()
                 except Exception:

@@ -16,7 +16,7 @@ FOLDER = os.path.dirname(__file__)
 def load(name: str) -> "dict[str, Any]":
     """Executes a file of this folder without making it a module that the program could see."""
     path = f"{FOLDER}/{name}.py"
-    names = {"__name__": f"nscell.{name}", "load": load}
+    names: dict[str, Any] = {"__name__": f"nscell.{name}"}
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec"), names)
     return names
@@ -61,4 +61,4 @@ step_aside()
 sys.meta_path.insert(0, PyplotWatcher)
 if sys.argv[:1] == ["/sandbox/main.py"] and not os.path.exists(sys.argv[0]):
     # Only a zygote starts without its script. This returns in each worker, and Python goes on to run the program.
-    load("zygote")["serve"]()
+    load("zygote")["serve"](load)

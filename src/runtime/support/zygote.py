@@ -23,8 +23,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-load: Callable[[str], dict[str, Any]]  # Given by sitecustomize.
-
 # What short programs import most. Each costs milliseconds cold.
 COMMON = "bisect collections copy functools hashlib heapq itertools math operator random re string typing".split()
 
@@ -190,24 +188,24 @@ def take_job(init: _socket.socket) -> None:
     for variable in variables:
         name, _, value = variable.partition("=")
         os.environ[name] = value
-    reopen("stdin", 0, "r")
+    reopen("stdin", 0, "r", not buffered)
     if buffered:
         del os.environ["PYTHONUNBUFFERED"]
-        reopen("stdout", 1, "w")
+        reopen("stdout", 1, "w", False)
 
 
-def reopen(name: str, fd: int, mode: str) -> None:
+def reopen(name: str, fd: int, mode: str, write_through: bool) -> None:
     """Makes a standard stream anew, as start-up would have for this descriptor."""
     old = getattr(sys, name)
     buffer: Any = open(fd, mode + "b", closefd=False)
     buffer.raw.name = old.name
-    stream: Any = io.TextIOWrapper(buffer, old.encoding, old.errors, "\n")
+    stream: Any = io.TextIOWrapper(buffer, old.encoding, old.errors, "\n", False, write_through)
     stream.mode = mode
     setattr(sys, name, stream)
     setattr(sys, f"__{name}__", stream)
 
 
-def serve() -> None:
+def serve(load: Callable[[str], dict[str, Any]]) -> None:
     try:
         zygote = Zygote()
         quick_exit = load("quick_exit")["QuickExit"](libc)
