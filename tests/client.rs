@@ -1,0 +1,54 @@
+//! The library's client against a real daemon.
+
+use nscell::protocol::{ErrorCode, RunRequest, SessionOptions, Status, Stream};
+use nscell::{Client, Error, RunEvent};
+
+/// A client of its own daemon, whatever this host runs.
+async fn connect() -> (Client, tokio::process::Child) {
+    let socket = std::env::temp_dir().join(format!("nscell-client-test-{}", std::process::id()));
+    let mut serve = tokio::process::Command::new(env!("CARGO_BIN_EXE_nscell"));
+    serve.args(["serve", "--config", "/dev/null", "--socket"]).arg(&socket).env("NSCELL_LOG", "error");
+    let mut daemon = serve.kill_on_drop(true).spawn().unwrap();
+    loop {
+        match Client::connect(&socket).await {
+            Ok(client) => return (client, daemon),
+            Err(error) => assert!(daemon.try_wait().unwrap().is_none(), "{error}"),
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+}
+
+#[tokio::test]
+async fn runs_streams_sessions_and_errors() {
+    let (client, mut daemon) = connect().await;
+    let (python, echo) = (RunRequest::code("python", "print(6 * 7)"), RunRequest::argv(["printf", "\\377"]));
+    let (python, echo) = tokio::try_join!(client.run(&python), client.run(&echo)).unwrap();
+    assert_eq!((python.status, python.stdout.as_str()), (Status::Ok, "42\n"));
+    assert_eq!(*echo.stdout_bytes(), [0xFF]);
+
+    let unknown = client.run(&RunRequest::code("cobol", "x")).await;
+    assert!(matches!(unknown, Err(Error::Reply(reply)) if reply.code == ErrorCode::UnsupportedLanguage));
+
+    let mut cat = RunRequest::argv(["cat"]);
+    (cat.stream, cat.stdin_open) = (true, true);
+    let mut run = client.start(&cat).unwrap();
+    run.write_stdin(b"ping", false).await.unwrap();
+    assert!(
+        matches!(run.next_event().await, Ok(RunEvent::Output(Stream::Stdout, data)) if *data == *b"ping")
+    );
+    run.cancel();
+    assert_eq!(run.result().await.unwrap().status, Status::Cancelled);
+
+    let session = client.open_session(&SessionOptions::default()).await.unwrap();
+    client.write_file(&session, "note", 0, b"abc").await.unwrap();
+    let mut cell = RunRequest::code("python", "open('note').read()");
+    cell.session = Some(session.clone());
+    assert_eq!(client.run(&cell).await.unwrap().value.as_deref(), Some("'abc'"));
+    assert_eq!(*client.read_file(&session, "note", 1, 10).await.unwrap().data, *b"bc");
+    client.close_session(&session).await.unwrap();
+
+    let pending = client.start(&RunRequest::argv(["sleep", "1000"])).unwrap();
+    daemon.kill().await.unwrap();
+    assert!(matches!(pending.result().await, Err(Error::Disconnected(_))));
+    assert!(client.is_closed());
+}
