@@ -19,7 +19,10 @@ pub fn parse(object: &Object) -> Result<RunRequest, ErrorReply> {
     if object.get::<String>("op").map_err(ErrorReply::invalid)?.is_some_and(|op| op != "run") {
         return Err(ErrorReply::invalid("\"op\" must be \"run\" here"));
     }
-    let mut request: RunRequest = typed(&object.without(&["id", "op"]))?;
+    // As on the wire, a null counts as absent.
+    let nulls = object.members().filter(|(_, json)| *json == "null").map(|(name, _)| name);
+    let dropped: Vec<_> = nulls.take(64).chain(["id", "op"]).collect();
+    let mut request: RunRequest = typed(&object.without(&dropped))?;
     // `Limits` lets unknown names pass, for the sake of replies.
     let limits: Option<BTreeMap<String, IgnoredAny>> = object.get("limits").map_err(ErrorReply::invalid)?;
     if let Some(name) =
@@ -38,7 +41,7 @@ pub fn parse(object: &Object) -> Result<RunRequest, ErrorReply> {
 }
 
 /// An error names the field at fault.
-pub fn typed<T: DeserializeOwned>(object: &Object) -> Result<T, ErrorReply> {
+fn typed<T: DeserializeOwned>(object: &Object) -> Result<T, ErrorReply> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(object.text())).map_err(
         |error| {
             ErrorReply::invalid(match error.path().iter().next() {
