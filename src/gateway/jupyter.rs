@@ -169,7 +169,8 @@ impl Session {
             return Ok(RunResult { status: Status::Ok, ..RunResult::default() });
         }
         let limits = Limits { wall_ms: Some(wall_ms), ..Limits::default() };
-        self.run(RunRequest { limits, outputs: Some(Vec::new()), ..RunRequest::code("python", code) }).await
+        // Figures come back among the files that the cell made.
+        self.run(RunRequest { limits, ..RunRequest::code("python", code) }).await
     }
 }
 
