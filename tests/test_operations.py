@@ -1,10 +1,11 @@
 """The commands for operators: `doctor`, `status`, `manual` and `completions`."""
 
 import json
+import re
 import subprocess
 
 import pytest
-from harness import NSCELL, Daemon, nscell, wait_until
+from harness import NSCELL, REPO, Daemon, nscell, wait_until
 
 LAYERS = {"namespaces", "privileges", "seccomp", "file system", "network", "memory", "pids", "disk", "wall time"}
 
@@ -65,3 +66,16 @@ def test_bash_completes(words, expected):
     script = nscell("completions", "bash").stdout
     script += f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}; _nscell nscell {word} {before}; echo $COMPREPLY"
     assert subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout == expected + "\n"
+
+
+def test_the_packaged_configuration_shows_the_real_defaults(daemon, tmp_path):
+    text = (REPO / "systemd/config.toml").read_text()
+    examples_left_out = re.sub(r"(?m)example:\n(#\S.*\n)+", "\n", text)
+    with Daemon(re.sub(r"(?m)^#(?=\S)", "", examples_left_out)) as spelled_out:
+        theirs, ours = (each.result("info", versions=False) for each in (daemon, spelled_out))
+    assert (ours["defaults"], ours["ceilings"]) == (theirs["defaults"], theirs["ceilings"])
+
+    everything = tmp_path / "config.toml"
+    everything.write_text(re.sub(r"(?m)^#(?=\S)", "", text).replace("/opt/venv", "/usr"))
+    done = nscell("serve", "--check", "--config", everything)
+    assert done.returncode == 0, done.stderr

@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from guest import CONFIG, FIRST_COMMAND, SERVICE, changed, install, purge, sh, show
+from guest import CONFIG, FIRST_COMMAND, SERVICE, changed, install, sh, show
 from harness import wait_until
 
 CGROUP = Path("/sys/fs/cgroup/system.slice/nscell.service")
@@ -15,9 +15,8 @@ CGROUP = Path("/sys/fs/cgroup/system.slice/nscell.service")
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
-    install()
-    yield
-    purge()
+    if not SERVICE.socket.exists():
+        install()
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def show(unit, name):
 
 
 def install(revision=1):
-    return sh(f"apt-get install --yes --no-install-recommends {SHARE}/nscell-{revision}.deb")
+    return sh(f"dpkg --install {SHARE}/nscell-{revision}.deb")
 
 
 def purge():
