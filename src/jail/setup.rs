@@ -88,7 +88,6 @@ fn build(jail: &Blueprint) -> Result<OwnedFd, Failure> {
 /// Limits that no cgroup covers. Address space is left alone, since V8, the JVM and OpenBLAS reserve a lot of it.
 pub fn set_resource_limits() -> Result<(), Failure> {
     let limits = [
-        (Resource::RLIMIT_CORE, 0, 0),
         (Resource::RLIMIT_NOFILE, 1024, 4096),
         (Resource::RLIMIT_STACK, 8 << 20, libc::RLIM_INFINITY),
         (Resource::RLIMIT_RTPRIO, 0, 0),

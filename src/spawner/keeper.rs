@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use caps::CapSet;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{Gid, Pid, Uid, seteuid, setgroups};
 
@@ -57,6 +58,7 @@ fn start(
     sys::fd::close_all_but(&keep)?;
     prctl::set_name(c"nscell-keeper")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+    forbid_core_dumps().context("cannot forbid core dumps")?;
 
     if setting.uids.is_some() {
         setgroups(&[]).context("cannot drop the supplementary groups")?;
@@ -69,6 +71,20 @@ fn start(
         start_spawner(setting, index, &channel, spawners)?;
     }
     Ok(server.send(&Ok::<(), String>(()), &[prepared.as_fd()])?)
+}
+
+/// For every jail to inherit. Where cores are piped to a helper on the host, the kernel heeds no limit but 1.
+fn forbid_core_dumps() -> nix::Result<()> {
+    let piped = fs::read("/proc/sys/kernel/core_pattern").is_ok_and(|pattern| pattern.starts_with(b"|"));
+    let limit = u64::from(piped).min(getrlimit(Resource::RLIMIT_CORE)?.1);
+    setrlimit(Resource::RLIMIT_CORE, limit, limit)
+}
+
+/// Jails must not inherit a daemon's protection from the OOM killer, which also enforces their memory limits.
+/// Written by root, the score is also the lowest that they can set.
+fn expose_to_oom_killer(spawner: Pid) -> std::io::Result<()> {
+    let file = format!("/proc/{spawner}/oom_score_adj");
+    if fs::read_to_string(&file)?.starts_with('-') { fs::write(file, "0") } else { Ok(()) }
 }
 
 fn become_root_of_own_namespace() -> Result<()> {
@@ -97,5 +113,6 @@ fn start_spawner(setting: &Setting, index: usize, server: &Channel, spawners: &m
     let pid = forked.context("cannot create a user namespace")?;
     spawners.push(pid);
     write_maps(pid, &map).context("cannot map the spawner's uids")?;
+    expose_to_oom_killer(pid).context("cannot set the spawner's OOM score")?;
     Ok(go.send_bytes(b"!", &[])?)
 }
