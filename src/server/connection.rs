@@ -105,7 +105,18 @@ impl Connection {
                 Some(outgoing) = frames.recv() => outgoing,
                 () = finished.cancelled() => return Ok(()),
             };
-            writer.write_all(&outgoing.frame).await?;
+            let mut rest = &outgoing.frame[..];
+            while !rest.is_empty() {
+                tokio::select! {
+                    biased;
+                    written = writer.write(rest) => rest = &rest[written?..],
+                    () = self.daemon.intake.evict(&self.peer) => {
+                        let Peer { uid, pid, .. } = *self.peer;
+                        tracing::warn!(uid, pid, "dropped a client that does not read its replies");
+                        return Ok(());
+                    }
+                }
+            }
             let was_behind = self.peer.is_behind();
             self.peer.unsent.fetch_sub(outgoing.frame.len(), Ordering::Relaxed);
             if was_behind {

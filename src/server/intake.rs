@@ -1,22 +1,29 @@
 //! Bounds on the requests that the server holds, in number and in bytes: first back-pressure, then `busy`.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::io::{self, AsyncRead, AsyncReadExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::unconstrained;
+use tokio::time::timeout;
 
+use super::peer::Peer;
 use crate::config;
 use crate::protocol::{ErrorCode, ErrorReply, MAX_REQUEST_BYTES};
 
 /// How far ahead of its replies one connection is read.
 const CONNECTION_REQUESTS: usize = 1024;
 const CONNECTION_BYTES: usize = 2 * MAX_REQUEST_BYTES;
-/// A frame is read in pieces of this size. The first is always taken.
+/// A frame is read in pieces of this size. The first is always taken, however slowly it comes.
 const PIECE_BYTES: usize = 64 << 10;
-/// A client that takes longer over one piece is dropped.
+/// A client that takes longer over a later piece is dropped.
 const PIECE_TIME: Duration = Duration::from_secs(60);
+/// How long a client may read nothing before it can be dropped to make room.
+const STALL_TIME: Duration = Duration::from_secs(5);
 
 /// Room for so many requests of so many KiB together.
 pub struct Room {
@@ -51,7 +58,14 @@ pub struct Intake {
     patience: Duration,
     /// Bytes of frames that are being read, or that wait for a ticket.
     arriving: AtomicUsize,
-    max_arriving: usize,
+    /// Bytes of replies for clients that have stopped reading.
+    unread: AtomicUsize,
+    /// For each of the two.
+    max_bytes: usize,
+    /// Requests that wait for a place.
+    waiting: AtomicUsize,
+    /// Requests that have found none in time.
+    refused: AtomicUsize,
 }
 
 /// A frame's body, or only its start if there was no room for it.
@@ -62,6 +76,13 @@ pub struct Body<'a> {
 }
 
 struct Counted<'a>(&'a AtomicUsize, usize);
+
+impl<'a> Counted<'a> {
+    fn new(total: &'a AtomicUsize, amount: usize) -> Self {
+        total.fetch_add(amount, Ordering::Relaxed);
+        Self(total, amount)
+    }
+}
 
 impl Drop for Counted<'_> {
     fn drop(&mut self) {
@@ -76,15 +97,44 @@ impl Intake {
             room: Room::new(settings.queue_requests.get() as usize, bytes),
             patience: Duration::from_millis(settings.busy_after_ms),
             arriving: 0.into(),
-            max_arriving: bytes.max(MAX_REQUEST_BYTES),
+            unread: 0.into(),
+            max_bytes: bytes.max(MAX_REQUEST_BYTES),
+            waiting: 0.into(),
+            refused: 0.into(),
         }
     }
 
     /// Adds a place in the daemon's queue to `ticket`.
     pub async fn admit(&self, ticket: &mut Ticket, bytes: usize) -> Result<(), ErrorReply> {
-        let place = tokio::time::timeout(self.patience, self.room.enter(bytes)).await.map_err(|_| busy())?;
+        let mut entering = pin!(self.room.enter(bytes));
+        let place = match unconstrained(&mut entering).now_or_never() {
+            Some(place) => place,
+            None => {
+                let _waiting = Counted::new(&self.waiting, 1);
+                timeout(self.patience, entering).await.map_err(|_| {
+                    self.refused.fetch_add(1, Ordering::Relaxed);
+                    busy()
+                })?
+            }
+        };
         ticket.0.extend(place.0);
         Ok(())
+    }
+
+    /// For as long as a client reads nothing: returns once what it holds is needed, and it must go. A client that
+    /// is only paused, behind a pager for example, is left alone while there is room.
+    pub async fn evict(&self, peer: &Peer) {
+        loop {
+            let _unread = Counted::new(&self.unread, peer.unsent.load(Ordering::Relaxed));
+            let refused = self.refused.load(Ordering::Relaxed);
+            tokio::time::sleep(STALL_TIME).await;
+            let crowded =
+                self.waiting.load(Ordering::Relaxed) > 0 || self.refused.load(Ordering::Relaxed) > refused;
+            // Only a client that is behind keeps places for good.
+            if (crowded && peer.is_behind()) || self.unread.load(Ordering::Relaxed) > self.max_bytes {
+                return;
+            }
+        }
     }
 
     /// Reads `length` bytes. Memory is taken as they come, never on the header's word.
@@ -103,7 +153,7 @@ impl Intake {
             let (piece, kept) = (left.min(PIECE_BYTES), body.bytes.len());
             if kept > 0 && body.whole {
                 body.counted.1 += piece;
-                body.whole = self.arriving.fetch_add(piece, Ordering::Relaxed) + piece <= self.max_arriving;
+                body.whole = self.arriving.fetch_add(piece, Ordering::Relaxed) + piece <= self.max_bytes;
             }
             if !body.whole && kept > PIECE_BYTES {
                 body.bytes.truncate(PIECE_BYTES);
@@ -112,7 +162,12 @@ impl Intake {
             }
             let start = body.bytes.len();
             body.bytes.resize(start + piece, 0);
-            tokio::time::timeout(PIECE_TIME, reader.read_exact(&mut body.bytes[start..])).await??;
+            let reading = reader.read_exact(&mut body.bytes[start..]);
+            if start == 0 {
+                reading.await?
+            } else {
+                timeout(PIECE_TIME, reading).await??
+            };
             left -= piece;
         }
         Ok(body)

@@ -25,7 +25,7 @@ pub struct Peer {
 
 pub struct Outgoing {
     pub frame: Vec<u8>,
-    /// A request keeps its place in the queue until its reply is written.
+    /// Once a client is behind, a request keeps its place in the queue until its reply is written.
     pub _ticket: Option<Ticket>,
 }
 
@@ -59,7 +59,7 @@ impl Peer {
 
     fn send(&self, frame: Vec<u8>, ticket: Option<Ticket>) {
         self.unsent.fetch_add(frame.len(), Ordering::Relaxed);
-        let _ = self.outgoing.send(Outgoing { frame, _ticket: ticket });
+        let _ = self.outgoing.send(Outgoing { frame, _ticket: ticket.filter(|_| self.is_behind()) });
     }
 }
 

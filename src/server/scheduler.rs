@@ -33,9 +33,11 @@ struct State {
 
 struct Line {
     peer: Arc<Peer>,
-    /// By request, then by arrival.
-    waiters: BTreeMap<(u64, u64), Waiter>,
+    waiters: BTreeMap<Key, Waiter>,
 }
+
+/// Orders waiters by request, then by arrival.
+type Key = (u64, u64);
 
 struct Waiter {
     memory_mb: u64,
@@ -67,12 +69,12 @@ impl Scheduler {
     /// Waits for a turn. `None` if the request is cancelled first.
     pub async fn admit(&'static self, asker: &Asker, memory_mb: u64) -> Option<(Turn, Reservation)> {
         let (wake, admitted) = oneshot::channel();
-        lock(&self.state).enqueue(asker, Waiter { memory_mb, wake });
+        let key = lock(&self.state).enqueue(asker, Waiter { memory_mb, wake });
         self.dispatch();
         let admitted = asker.cancel.run_until_cancelled(admitted).await;
         if admitted.is_none() {
             // It may have been the one that everybody else was waiting behind.
-            self.dispatch();
+            self.change(|state| state.withdraw(key));
         }
         admitted?.ok()
     }
@@ -131,7 +133,7 @@ impl Scheduler {
 }
 
 impl State {
-    fn enqueue(&mut self, asker: &Asker, waiter: Waiter) {
+    fn enqueue(&mut self, asker: &Asker, waiter: Waiter) -> Key {
         fn find_or_add<T>(ring: &mut VecDeque<T>, is: impl Fn(&T) -> bool, new: T) -> &mut T {
             let index = ring.iter().position(is).unwrap_or_else(|| {
                 ring.push_back(new);
@@ -150,7 +152,20 @@ impl State {
             Line { peer: peer.clone(), waiters: BTreeMap::new() },
         );
         self.last_waiter += 1;
-        line.waiters.insert((asker.serial, self.last_waiter), waiter);
+        let key = (asker.serial, self.last_waiter);
+        line.waiters.insert(key, waiter);
+        key
+    }
+
+    /// While every slot is taken nothing is dequeued, so cancelled runs would pile up without bound.
+    fn withdraw(&mut self, key: Key) {
+        self.processes.retain_mut(|lines| {
+            lines.retain_mut(|line| {
+                line.waiters.remove(&key);
+                !line.waiters.is_empty()
+            });
+            !lines.is_empty()
+        });
     }
 
     /// The run whose turn it is, if it fits in `room_mb`. If not, nobody overtakes it, so a large run cannot starve.
