@@ -8,7 +8,9 @@ use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue};
 
+use crate::budget::network::Network;
 use crate::limits::{Bounds, LimitTable};
+use crate::protocol::ImportLists;
 use crate::runtime::definition::Definition;
 use crate::text::{decode, line_of};
 
@@ -25,6 +27,8 @@ pub struct Config {
     pub artifacts: Artifacts,
     pub compile: Compile,
     pub sessions: Sessions,
+    pub network: Network,
+    pub imports: ImportLists,
     pub uids: Uids,
     pub runtimes: BTreeMap<String, Definition>,
     #[serde(skip)]
@@ -153,6 +157,9 @@ impl Config {
                 &["server", "socket_mode"],
                 "write it in octal, between 0o600 and 0o777, such as 0o660",
             ));
+        }
+        if let Some(entry) = self.imports.misspelt() {
+            return Err(self.error(&["imports"], format!("{entry:?} is not a module's name")));
         }
         if self.uids.count < 4 || self.uids.base.checked_add(self.uids.count).is_none() {
             return Err(

@@ -20,6 +20,8 @@ pub use client::{Client, Error, Run, RunEvent};
 #[cfg(feature = "cli")]
 mod batch;
 #[cfg(feature = "cli")]
+mod budget;
+#[cfg(feature = "cli")]
 mod channel;
 #[cfg(feature = "cli")]
 mod cli;

@@ -1,5 +1,6 @@
 //! The command line. Each command has a module with its `Args` and its `main`.
 
+mod audit;
 mod batch;
 pub mod connect;
 mod doctor;
@@ -33,6 +34,8 @@ enum Command {
     Serve(serve::Args),
     /// Run one program
     Run(Box<run::Args>),
+    /// Report the effects that one run of a program tries, and the smallest --allow for them
+    Audit(Box<audit::Args>),
     /// Run a file of requests on all cores
     Batch(batch::Args),
     /// Grade model samples and print pass@k
@@ -62,6 +65,7 @@ pub fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match cli.command {
         Command::Serve(args) => serve::main(args),
         Command::Run(args) => block_on(run::main(*args)),
+        Command::Audit(args) => block_on(audit::main(*args)),
         Command::Batch(args) => block_on(batch::main(args)),
         Command::Eval(args) => block_on(eval::main(args)),
         Command::Gateway(args) => block_on(gateway::main(args)),

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::connect::Connect;
 use super::files;
-use crate::protocol::{Limits, RunRequest, RunResult, Status, Stream};
+use crate::protocol::{ImportLists, Limits, RunRequest, RunResult, Status, Stream};
 use crate::{Client, Error, RunEvent};
 
 #[derive(clap::Args)]
@@ -32,6 +32,12 @@ pub struct Args {
     /// The effects that the program may use, such as io,fs,net:example.com:443 [default: io,fs,proc]
     #[arg(long, value_name = "EFFECTS", value_delimiter = ',')]
     allow: Option<Vec<String>>,
+    /// Refuse Python code that imports one of these modules; guidance, not a boundary
+    #[arg(long, value_name = "MODULES", value_delimiter = ',')]
+    block_imports: Vec<String>,
+    /// Refuse Python code that imports any other module; guidance, not a boundary
+    #[arg(long, value_name = "MODULES", value_delimiter = ',')]
+    allow_imports: Option<Vec<String>>,
     #[command(flatten)]
     connect: Connect,
 }
@@ -127,6 +133,10 @@ impl Program {
         Ok(request)
     }
 
+    pub fn is_on_stdin(&self) -> bool {
+        self.source.as_deref() == Some("-".as_ref())
+    }
+
     /// Settles what depends on the daemon.
     pub async fn complete(&self, request: &mut RunRequest, client: &Client) -> Result<(), Error> {
         if request.code.is_some() && request.language.is_none() {
@@ -155,8 +165,10 @@ pub async fn main(args: Args) -> Result<ExitCode> {
     let mut request = args.program.read()?;
     request.outputs = (!args.outputs.is_empty()).then(|| args.outputs.clone());
     request.allow = args.allow.clone();
+    let imports = ImportLists { blocked: args.block_imports.clone(), allowed: args.allow_imports.clone() };
+    request.imports = (!imports.is_empty()).then_some(imports);
     request.stream = !args.json;
-    if args.program.source.as_deref() != Some("-".as_ref()) {
+    if !args.program.is_on_stdin() {
         request.stdin = files::read_redirected_stdin()?;
         request.stdin_open = request.stdin.is_none();
     }
@@ -238,6 +250,7 @@ fn notes(result: &RunResult, args: &Args) -> Vec<String> {
         result.message.as_ref().filter(|_| !matches!(result.status, Status::Error | Status::CompileError))
     {
         let advice = match result.status {
+            Status::Refused if result.isolation.is_none() => String::new(),
             Status::Refused => " See --allow.".into(),
             _ => stopped
                 .then(|| limits.next())
@@ -248,6 +261,7 @@ fn notes(result: &RunResult, args: &Args) -> Vec<String> {
     }
     notes.extend(limits.map(|limit| match limit.as_str() {
         "output_bytes" => "The output was cut. --output-bytes raises the limit.".into(),
+        cap if cap.starts_with("network.") => format!("The program reached the operator's cap, {cap}."),
         _ => format!("The program reached its {limit} limit. {} raises it.", flag(limit)),
     }));
     if !args.json {

@@ -14,7 +14,7 @@ use serde_json::json;
 use tokio::net::UnixStream;
 
 use crate::protocol::{
-    Bytes, DEFAULT_SOCKET, ErrorReply, FileChunk, Info, RunRequest, RunResult, SessionOptions,
+    Audit, Bytes, DEFAULT_SOCKET, ErrorReply, FileChunk, Info, RunRequest, RunResult, SessionOptions,
 };
 use connection::Connection;
 pub use run::{Run, RunEvent};
@@ -121,6 +121,11 @@ impl Client {
     /// Starts a run that can be watched, fed and cancelled. Set `stream` in the request to get its output early.
     pub fn start(&self, request: &RunRequest) -> Result<Run, Error> {
         Ok(Run::new(self.clone(), self.connection.send("run", request)?))
+    }
+
+    /// Runs a program with no way out, and reports the effects that it tried. The request must not set `allow`.
+    pub async fn audit(&self, request: &RunRequest) -> Result<Audit, Error> {
+        self.call("audit", request).await
     }
 
     /// The daemon's runtimes, limits and load.

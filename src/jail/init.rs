@@ -7,7 +7,6 @@ use std::process::ExitStatus;
 use std::time::Instant;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -15,8 +14,9 @@ use nix::unistd::Pid;
 
 use super::collect::{self, Snapshot};
 use super::launch::{self, Child, OomScore};
-use super::message::{Collect, Ended, Exec, FromInit, Job, Launch, Stop, ToInit};
+use super::message::{Collect, Ended, Exec, FromInit, Job, Launch, Policy, Stop, ToInit};
 use super::setup::Blueprint;
+use super::supervisor::{self, Supervisor};
 use super::workspace::Workspace;
 use super::{Failure, Step, errno_of};
 use crate::channel::Channel;
@@ -33,6 +33,7 @@ pub struct Init<'a> {
     kernel: Option<(Child, Channel)>,
     state_lost: bool,
     oom_score: Option<OomScore>,
+    supervisor: Supervisor,
 }
 
 /// What a job's end is waited for on.
@@ -58,6 +59,7 @@ impl<'a> Init<'a> {
             kernel: None,
             state_lost: false,
             oom_score,
+            supervisor: Supervisor::default(),
         })
     }
 
@@ -68,7 +70,8 @@ impl<'a> Init<'a> {
         }
         self.tell(&FromInit::Ready, &[])?;
         loop {
-            let [requested, _] = wait([self.jail.server.as_fd(), self.child_ended.as_fd()])?;
+            let [requested, _] =
+                self.supervisor.wait([self.jail.server.as_fd(), self.child_ended.as_fd()])?;
             self.reap(None);
             if !requested {
                 continue;
@@ -108,13 +111,19 @@ impl<'a> Init<'a> {
         if let Err((what, errno)) = self.prepare(&job, bundles) {
             return self.tell(&FromInit::Rejected { what, errno: errno as i32 }, &[]);
         }
+        if job.policy.is_some()
+            && let Some(fds) = self.supervisor.open_proxy()?
+        {
+            self.tell(&FromInit::Proxy, &fds.each_ref().map(AsFd::as_fd))?;
+        }
+        self.settle_refusal();
+        let mut ended = Ended { refused_earlier: self.supervisor.take_refusal(), ..Ended::default() };
         let before = job.collect.patterns.is_none().then(Snapshot::take);
         let start = Instant::now();
-        let main = match self.launch(&job.launch, streams) {
+        let main = match self.launch(&job.launch, job.policy.as_ref(), streams) {
             Ok(main) => main,
             Err(failure) => return self.tell(&FromInit::Failed(failure), &[]),
         };
-        let mut ended = Ended::default();
         ended.status = self.wait_for(&main, &mut ended.stopped)?.map(ExitStatus::into_raw);
         ended.elapsed_us = start.elapsed().as_micros() as u64;
         if let Main::Child(child) = &main {
@@ -123,6 +132,8 @@ impl<'a> Init<'a> {
         if !self.jail.session {
             self.kill_all();
         }
+        self.settle_refusal();
+        self.supervisor.report(&mut ended);
         ended.disk_full = self.workspace.is_full();
         ended.state_lost = std::mem::take(&mut self.state_lost);
         if let Some(path) = &job.temporary {
@@ -143,23 +154,33 @@ impl<'a> Init<'a> {
         Ok(())
     }
 
-    fn launch(&mut self, launch: &Launch, fds: Vec<OwnedFd>) -> Result<Main, Failure> {
+    fn launch(
+        &mut self,
+        launch: &Launch,
+        policy: Option<&Policy>,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Main, Failure> {
         let fds: Vec<BorrowedFd> = fds.iter().map(AsFd::as_fd).collect();
         match launch {
             Launch::Exec(exec) => {
                 self.tell(&FromInit::Started, &[])?;
-                launch::start(exec, &fds, self.oom_score.as_ref()).map(Main::Child)
+                launch::start(exec, &fds, self.oom_score.as_ref(), policy.zip(Some(&mut self.supervisor)))
+                    .map(Main::Child)
             }
             Launch::Warm => {
                 let worker = sys::process::pidfd_open(WORKER).step("find the warm worker")?;
                 self.tell(&FromInit::Started, &[])?;
-                self.jail.peer.send_bytes(b"!", &fds).step("reach the warm worker")?;
+                let orders = policy.map_or(b"!".into(), supervisor::orders_for_worker);
+                self.jail.peer.send_bytes(&orders, &fds).step("reach the warm worker")?;
+                if let Some(policy) = policy {
+                    self.supervisor.adopt(self.jail.peer, policy.rules, true)?;
+                }
                 Ok(Main::Worker(worker))
             }
             Launch::Cell(exec) => {
                 let (child, channel) = match self.kernel.take() {
                     Some(kernel) => kernel,
-                    None => self.start_kernel(exec, &fds)?,
+                    None => self.start_kernel(exec, policy, &fds)?,
                 };
                 let pid = child.pid;
                 self.tell(&FromInit::Started, &[])?;
@@ -174,12 +195,21 @@ impl<'a> Init<'a> {
     }
 
     /// Starts a session's Python and waits until it can be interrupted without harm.
-    fn start_kernel(&self, exec: &Exec, streams: &[BorrowedFd]) -> Result<(Child, Channel), Failure> {
+    fn start_kernel(
+        &mut self,
+        exec: &Exec,
+        policy: Option<&Policy>,
+        streams: &[BorrowedFd],
+    ) -> Result<(Child, Channel), Failure> {
         let (ours, theirs) = Channel::pair().step("make a channel")?;
         let fds: Vec<BorrowedFd> = streams.iter().copied().take(3).chain([theirs.as_fd()]).collect();
-        let child = launch::start(exec, &fds, self.oom_score.as_ref())?;
+        let child =
+            launch::start(exec, &fds, self.oom_score.as_ref(), policy.zip(Some(&mut self.supervisor)))?;
         drop(theirs);
-        ours.receive_bytes(&mut [0]).step("start the session's Python")?;
+        self.supervisor.wait([ours.as_fd()])?;
+        if !self.supervisor.has_refused() {
+            ours.receive_bytes(&mut [0]).step("start the session's Python")?;
+        }
         ours.set_nonblocking().step("make a channel")?;
         Ok((child, ours))
     }
@@ -198,7 +228,8 @@ impl<'a> Init<'a> {
                 (Main::Cell(_), Some((_, channel))) if !doomed => channel.as_fd(),
                 _ => self.child_ended.as_fd(),
             };
-            let [requested, _, ended] = wait([self.jail.server.as_fd(), self.child_ended.as_fd(), end])?;
+            let [requested, _, ended] =
+                self.supervisor.wait([self.jail.server.as_fd(), self.child_ended.as_fd(), end])?;
             if let Some(status) = self.reap(Some(pid)) {
                 return Ok(Some(status));
             }
@@ -249,20 +280,19 @@ impl<'a> Init<'a> {
         while sys::process::reap(true).is_some() {}
     }
 
+    /// A refusal has killed everything, a session's Python too.
+    fn settle_refusal(&mut self) {
+        if self.supervisor.has_refused() {
+            self.kill_all();
+            self.state_lost |= self.kernel.take().is_some();
+        }
+    }
+
     fn send_files(&self, wanted: &Collect, before: Option<&Snapshot>) -> Result<Vec<String>, Failure> {
         collect::collect(wanted, before, &mut |batch| {
             let (paths, fds): (Vec<_>, Vec<_>) =
                 batch.iter().map(|(path, file)| (path.clone(), file.as_fd())).unzip();
             self.tell(&FromInit::Files(paths), &fds)
         })
-    }
-}
-
-/// Blocks until one of `fds` can be read or has hung up, and says which.
-fn wait<const N: usize>(fds: [BorrowedFd; N]) -> Result<[bool; N], Failure> {
-    let mut polled = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-    match poll(&mut polled, PollTimeout::NONE) {
-        Ok(_) | Err(Errno::EINTR) => Ok(polled.map(|fd| fd.any().unwrap_or(true))),
-        Err(errno) => Err(errno).step("wait"),
     }
 }

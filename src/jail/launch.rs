@@ -9,11 +9,14 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
 use nix::unistd::{AccessFlags, Pid, access, pipe2, read, setsid, write};
 
-use super::message::Exec;
+use super::message::{Exec, Policy};
+use super::supervisor::{self, Supervisor};
 use super::{Failure, Step};
+use crate::channel::Channel;
 use crate::sys;
 
 pub struct Child {
@@ -67,7 +70,12 @@ impl OomScore {
 }
 
 /// Starts `exec` in a session of its own, in init's working directory, with `fds` as its only descriptors.
-pub fn start(exec: &Exec, fds: &[BorrowedFd], oom_score: Option<&OomScore>) -> Result<Child, Failure> {
+pub fn start(
+    exec: &Exec,
+    fds: &[BorrowedFd],
+    oom_score: Option<&OomScore>,
+    budget: Option<(&Policy, &mut Supervisor)>,
+) -> Result<Child, Failure> {
     let strings = |texts: &[String]| {
         texts.iter().map(|text| CString::new(text.as_str())).collect::<Result<Vec<_>, _>>()
     };
@@ -77,11 +85,15 @@ pub fn start(exec: &Exec, fds: &[BorrowedFd], oom_score: Option<&OomScore>) -> R
     let (report, report_writer) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).step("make a pipe")?;
     // Init has no standard streams, so the pipe may have a number that the program's are about to take.
     let report_writer = above(report_writer, fds.len()).step("make a pipe")?;
+    let hand_over = budget.as_ref().map(|_| Channel::pair()).transpose().step("make a channel")?;
 
     let become_program = || -> Result<Infallible, (u8, Errno)> {
         let setup = |errno| (STAGE_SETUP, errno);
         setsid().map_err(setup)?;
         SigSet::empty().thread_set_mask().map_err(setup)?;
+        if let (Some((policy, _)), Some((_, init))) = (&budget, &hand_over) {
+            supervisor::submit(policy, init).map_err(setup)?;
+        }
         sys::fd::arrange_for_exec(fds).map_err(setup)?;
         program
             .as_ref()
@@ -92,15 +104,26 @@ pub fn start(exec: &Exec, fds: &[BorrowedFd], oom_score: Option<&OomScore>) -> R
     if let Some(score) = oom_score {
         score.set("1000")?;
     }
-    let pid = sys::process::vfork(|| {
+    let child = || {
         let Err((stage, errno)) = become_program();
         let _ = write(&report_writer, &[stage, errno as u8]);
         127
-    });
+    };
+    // A supervised `execve` waits for init, which `vfork` would hold still.
+    let pid = if budget.is_some() {
+        sys::process::fork(CloneFlags::empty(), None, child)
+    } else {
+        sys::process::vfork(child)
+    };
     if let Some(score) = oom_score {
         score.set(&score.usual)?;
     }
-    Ok(Child { pid: pid.step("start the program")?, report })
+    let child = Child { pid: pid.step("start the program")?, report };
+    if let (Some((policy, supervisor)), Some((ours, theirs))) = (budget, hand_over) {
+        drop(theirs);
+        supervisor.adopt(&ours, policy.rules, false)?;
+    }
+    Ok(child)
 }
 
 /// `fd` under a number of at least `lowest`.

@@ -33,6 +33,52 @@ pub struct Job {
     pub collect: Collect,
     /// A file to delete afterwards.
     pub temporary: Option<String>,
+    /// Present under an explicit budget.
+    pub policy: Option<Policy>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Policy {
+    pub rules: Rules,
+    /// The seccomp filter for these rules, as the kernel reads it.
+    pub filter: Vec<u8>,
+}
+
+/// What init looks out for, beside connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Rules {
+    pub watch_fs: bool,
+    pub watch_proc: bool,
+    /// The runtime says when the user's code begins and ends, and only that part is charged.
+    pub lenient: bool,
+    /// Attempts are noted, and the run goes on.
+    pub audit: bool,
+}
+
+/// A use of an effect outside the budget.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub kind: Attempted,
+    /// A path or a destination; empty if there is none or it could not be read.
+    pub what: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attempted {
+    Change,
+    Fork,
+    Exec,
+    /// A connection that passes the proxy by.
+    Direct,
+    Ungranted,
+    /// A granted name whose addresses the operator has not listed.
+    Inner,
+}
+
+impl Attempt {
+    pub fn new(kind: Attempted, what: impl std::fmt::Display) -> Self {
+        Self { kind, what: format!("{:.300}", what.to_string()) }
+    }
 }
 
 /// One of the files that lie end to end in a bundle's descriptor.
@@ -78,6 +124,9 @@ pub enum FromInit {
         what: String,
         errno: i32,
     },
+    /// Before a jail's first job with a policy. Descriptors: the proxy's listening socket, and a channel on which init
+    /// takes an [`Attempt`] and answers once it has acted on it.
+    Proxy,
     Started,
     /// One descriptor for each path.
     Files(Vec<String>),
@@ -101,4 +150,12 @@ pub struct Ended {
     /// Whether a session's Python has died since the last job.
     pub state_lost: bool,
     pub warnings: Vec<String>,
+    /// What init stopped the job for.
+    pub refused: Option<Attempt>,
+    /// What it stopped a session's processes for since the last job.
+    pub refused_earlier: Option<Attempt>,
+    /// In an audit.
+    pub attempts: Vec<Attempt>,
+    /// Whether a lenient runtime never said that the user's code began.
+    pub never_began: bool,
 }

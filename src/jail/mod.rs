@@ -11,9 +11,11 @@ mod launch;
 pub mod message;
 pub mod scratch;
 pub mod setup;
+mod supervisor;
 mod workspace;
 
 use std::borrow::Cow;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::{fmt, io};
 
 use nix::errno::Errno;
@@ -29,6 +31,8 @@ pub const BUILD: &str = "/home/sandbox/.build";
 pub const SUPPORT: &str = "/.nscell";
 /// What the runtimes' `prepare` commands have built.
 pub const PREPARED: &str = "/.nscell/prepared";
+/// Where a run with an explicit budget finds the proxy. The port is above those that the kernel hands out.
+pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 
 /// A step of set-up that failed. It holds no host path, so it may go to a client.
 #[derive(Clone, Debug, Serialize, Deserialize)]

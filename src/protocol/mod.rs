@@ -2,6 +2,7 @@
 //!
 //! Structs here gain fields over time: start from a constructor or `Default`, then set what you need.
 
+mod audit;
 mod bytes;
 pub(crate) mod frame;
 mod info;
@@ -9,11 +10,12 @@ mod reply;
 mod request;
 mod result;
 
+pub use audit::{Audit, AuditAttempt};
 pub use bytes::Bytes;
 pub use info::{Info, Load, MissingRuntime, PoolInfo, RuntimeInfo};
 pub use reply::{ErrorCode, ErrorReply, FileChunk, Stream};
-pub use request::{Case, Compare, Limits, RunRequest, SessionOptions};
-pub use result::{Artifact, Exception, Isolation, RunResult, Status};
+pub use request::{Case, Compare, ImportLists, Limits, RunRequest, SessionOptions};
+pub use result::{Artifact, Exception, Isolation, NetworkUse, RunResult, Status};
 
 /// The version of the protocol, as `info` reports it. New fields and operations do not raise it.
 pub const VERSION: u32 = 1;

@@ -48,6 +48,9 @@ pub struct RunRequest {
     /// The effect budget, such as `["io", "net:example.com:443"]`. Absent: `io`, `fs` and `proc`.
     #[serde(skip_serializing_if = "is_default")]
     pub allow: Option<Vec<String>>,
+    /// For Python: imports that are refused before the run, beside those that the operator lists.
+    #[serde(skip_serializing_if = "is_default")]
+    pub imports: Option<ImportLists>,
     /// Test cases: the program is compiled once and run in a fresh jail for each.
     #[serde(skip_serializing_if = "is_default")]
     pub cases: Option<Vec<Case>>,
@@ -121,6 +124,19 @@ impl Limits {
     /// The names of the fields. Replies may gain limits, so unknown ones are rejected only in requests.
     pub(crate) const NAMES: &[&str] =
         &["wall_ms", "cpu_ms", "memory_mb", "pids", "disk_mb", "output_bytes", "cpus", "compile_ms"];
+}
+
+/// Python modules, each with its submodules. Only `import` statements are checked: this is guidance, not a boundary.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ImportLists {
+    /// Modules that may not be imported.
+    #[serde(skip_serializing_if = "is_default")]
+    pub blocked: Vec<String>,
+    /// The only modules that may be imported, beside the request's own files. Absent: any.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allowed: Option<Vec<String>>,
 }
 
 /// One input and its right answer.

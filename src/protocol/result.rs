@@ -101,6 +101,9 @@ pub struct RunResult {
     /// The effect that stopped the run.
     #[serde(skip_serializing_if = "is_default")]
     pub refused: Option<String>,
+    /// The destinations that the run reached through the proxy.
+    #[serde(skip_serializing_if = "is_default")]
+    pub network: Vec<NetworkUse>,
     /// For Python in a session: the last expression's value, as text.
     #[serde(skip_serializing_if = "is_default")]
     pub value: Option<String>,
@@ -147,6 +150,21 @@ pub struct Artifact {
     /// Its content; `base64` on the wire.
     #[serde(rename = "base64", with = "as_base64")]
     pub data: Bytes,
+}
+
+/// A run's traffic with one destination.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NetworkUse {
+    /// As `HOST:PORT`.
+    pub destination: String,
+    /// Connections that were made.
+    pub connections: u64,
+    /// Bytes sent to it.
+    pub sent_bytes: u64,
+    /// Bytes received from it.
+    pub received_bytes: u64,
 }
 
 /// An exception in a session's Python.

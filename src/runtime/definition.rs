@@ -41,6 +41,22 @@ pub struct Definition {
     pub limits: LimitTable,
     /// Python modules for a second zygote, which serves code that imports one of them.
     pub preload: Vec<String>,
+    pub budget: UnderBudget,
+    /// Prints a description of the language, for a model to read.
+    pub card: Vec<String>,
+    /// For Sabline: prints its static audit of `{source}`, as JSON.
+    pub audit: Vec<String>,
+}
+
+/// What differs in a run with an explicit budget.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UnderBudget {
+    pub env: BTreeMap<String, String>,
+    /// Its output goes through the C library, whose buffer a refusal would lose.
+    pub line_buffered: bool,
+    /// Its start-up and clean-up need files or processes, so it tells init when the user's code begins and ends.
+    pub lenient: bool,
 }
 
 /// What the daemon must know of a language beyond its commands; see `source.rs`.
@@ -55,6 +71,7 @@ pub enum Kind {
     Go,
     Java,
     Rust,
+    Sabline,
 }
 
 /// A host file or folder that jails can read.

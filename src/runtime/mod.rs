@@ -20,6 +20,7 @@ pub const SUPPORT_FILES: &[(&str, &str)] = &[
     ("python/notebook.py", include_str!("support/notebook.py")),
     ("precompile.sh", include_str!("support/precompile.sh")),
     ("transpile.js", include_str!("support/transpile.js")),
+    ("sync.rb", include_str!("support/sync.rb")),
     ("profile.R", include_str!("support/profile.R")),
 ];
 

@@ -134,6 +134,7 @@ impl Tool<'_> {
             bounds,
             keep_stdout: bounds.output_bytes,
             stream: false,
+            terms: None,
         };
         // The request's open input is for its program.
         let asker = Asker::new(asker.peer.clone(), asker.id.clone(), asker.cancel.clone());

@@ -18,7 +18,7 @@ use tokio_util::task::TaskTracker;
 use super::decode::{Op, StdinOp, decode, sniff_id};
 use super::intake::{Room, Ticket, busy};
 use super::peer::{Asker, Input, Outgoing, Peer};
-use super::{Daemon, crunch, lock, run};
+use super::{Daemon, audit, crunch, lock, run};
 use crate::protocol::{ErrorCode, ErrorReply, MAX_REQUEST_BYTES, RunResult, frame};
 
 /// How long a stopping daemon waits for the first request of a client that it has already accepted.
@@ -151,9 +151,14 @@ impl Connection {
             }
             let mut ticket = self.room.enter(length).await;
             let admitted = match op {
-                Ok(op @ (Op::Run(_) | Op::SessionOpen(_) | Op::FileWrite(_) | Op::FileRead(_))) => {
-                    self.admit(&mut ticket, length).await.map(|()| op)
-                }
+                Ok(
+                    op @ (Op::Run(_)
+                    | Op::Audit(_)
+                    | Op::Card(_)
+                    | Op::SessionOpen(_)
+                    | Op::FileWrite(_)
+                    | Op::FileRead(_)),
+                ) => self.admit(&mut ticket, length).await.map(|()| op),
                 other => other,
             };
             drop(body);
@@ -194,6 +199,13 @@ impl Connection {
                 async move { run::run(daemon, *request, &me).await.map(|result| Answer::Run(result.into())) }
                     .boxed()
             }
+            Op::Audit(request) => {
+                async move { audit::audit(daemon, *request, &me).await.map(answer) }.boxed()
+            }
+            Op::Card(op) => async move {
+                audit::card(daemon, &op.language, &me).await.map(|card| answer(json!({ "card": card })))
+            }
+            .boxed(),
             Op::Info(op) => async move { Ok(answer(daemon.info(op.versions != Some(false)).await)) }.boxed(),
             Op::Cancel(op) => std::future::ready(Ok(answer(self.cancel(&op.target)))).boxed(),
             Op::Stdin(op) => self.feed(op).boxed(),

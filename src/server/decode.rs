@@ -21,6 +21,8 @@ const DATA_FIELDS: [&str; 5] = ["code", "stdin", "files", "cases", "data"];
 #[derive(Debug)]
 pub enum Op {
     Run(Box<RunRequest>),
+    Audit(Box<RunRequest>),
+    Card(CardOp),
     Info(InfoOp),
     Cancel(CancelOp),
     Stdin(StdinOp),
@@ -42,6 +44,7 @@ macro_rules! fields {
 
 fields! {
     InfoOp { versions: Option<bool> }
+    CardOp { language: String }
     CancelOp { target: Value }
     StdinOp { target: Value, #[serde(default)] data: Bytes, #[serde(default)] eof: bool }
     CloseOp { session: String }
@@ -97,6 +100,8 @@ fn read_op(op: Option<&RawValue>, fields: &[(String, &RawValue)]) -> Result<Op, 
         .ok_or_else(|| invalid("op must be a string, such as \"run\""))?;
     Ok(match op.as_str() {
         "run" => Op::Run(parse(fields)?),
+        "audit" => Op::Audit(parse(fields)?),
+        "card" => Op::Card(parse(fields)?),
         "info" => Op::Info(parse(fields)?),
         "cancel" => Op::Cancel(parse(fields)?),
         "stdin" => Op::Stdin(parse(fields)?),

@@ -13,10 +13,12 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::time::Instant;
 
 use super::bundle::Bundle;
+use super::effects::Terms;
 use super::jail::Jail;
 use super::meter::Counters;
 use super::output::{self, Capture, Output};
 use super::peer::Asker;
+use super::proxy::{Proxy, Usage};
 use super::scheduler::Turn;
 use super::{crunch, lock};
 use crate::channel::sealed_file;
@@ -51,6 +53,7 @@ pub struct Task<'a> {
     pub keep_stdout: u64,
     /// Whether output goes to the client as it comes.
     pub stream: bool,
+    pub terms: Option<Terms>,
 }
 
 /// Why the server ended a job.
@@ -77,6 +80,7 @@ pub struct Outcome {
     /// What this job added to the jail's counters.
     pub used: Counters,
     pub peak_memory: Option<u64>,
+    pub network: Usage,
 }
 
 pub enum Fault {
@@ -122,6 +126,7 @@ pub async fn execute(
         launch: task.launch,
         collect: task.collect,
         temporary: task.temporary,
+        policy: task.terms.as_ref().map(|terms| terms.policy.clone()),
     }));
     let streams = [stdin, stdout_writer, stderr_writer];
     let fds: Vec<BorrowedFd> = task
@@ -140,6 +145,7 @@ pub async fn execute(
         turn,
         asker,
         bounds: task.bounds,
+        terms: task.terms,
         is_cell,
         max_files,
         events_left: task.stream.then_some(EAGER_EVENTS),
@@ -196,6 +202,7 @@ struct Watch<'a> {
     turn: &'a mut Turn,
     asker: &'a Asker,
     bounds: Bounds,
+    terms: Option<Terms>,
     is_cell: bool,
     max_files: usize,
     /// Absent unless output is streamed.
@@ -255,6 +262,12 @@ impl Watch<'_> {
                 if paths.len() == fds.len() && self.outcome.files.len() + paths.len() <= self.max_files =>
             {
                 self.outcome.files.extend(paths.into_iter().zip(fds.into_iter().map(File::from)));
+            }
+            FromInit::Proxy if self.jail.proxy.is_none() => {
+                let terms = self.terms.take().ok_or_else(|| broken("the jail asked for a proxy"))?;
+                let proxy = Proxy::start(fds, terms.granted, terms.network);
+                self.jail.proxy =
+                    Some(proxy.map_err(|error| broken(format_args!("cannot start the proxy: {error}")))?);
             }
             FromInit::Ended(ended) => self.outcome.ended = Some(ended),
             FromInit::Failed(failure) => return Err(Fault::NotStarted(ErrorReply::internal(failure))),
@@ -353,6 +366,7 @@ impl Watch<'_> {
             refused_forks: after.refused_forks.saturating_sub(before.refused_forks),
             throttles: after.throttles.saturating_sub(before.throttles),
         };
+        outcome.network = self.jail.proxy.as_ref().map(Proxy::take_usage).unwrap_or_default();
         // A session's peak is that of its whole life, which says nothing of this run.
         outcome.peak_memory = if self.jail.spec.session { None } else { self.jail.meter.peak_memory() };
         outcome.elapsed = outcome

@@ -10,6 +10,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 
 use super::meter::Meter;
+use super::proxy::Proxy;
 use super::scheduler::Reservation;
 use super::spawners::{Link, News, Spawners};
 use super::wire::Wire;
@@ -31,6 +32,7 @@ pub struct Jail {
     pub news: mpsc::UnboundedReceiver<News>,
     pub oom_event: Option<AsyncFd<OwnedFd>>,
     pub meter: Meter,
+    pub proxy: Option<Proxy>,
 }
 
 impl Jail {
@@ -51,7 +53,8 @@ impl Jail {
         let init = Wire::new(ours.limited(MAX_INIT_MESSAGE_BYTES)).step("make a channel")?;
         let id = spawners.new_id();
         let meter = Meter::new(&spawners.cgroups, id, &spec);
-        let mut jail = Self { id, link, spec, init, news: link.subscribe(id), oom_event: None, meter };
+        let mut jail =
+            Self { id, link, spec, init, news: link.subscribe(id), oom_event: None, meter, proxy: None };
         link.order(ToSpawner::Build(id, spec), Some(theirs));
         let ready = tokio::time::timeout(BUILD_PATIENCE, jail.become_ready(spawners.cgroups.version)).await;
         ready.map_err(|_| Errno::ETIMEDOUT).step("build a jail")??;

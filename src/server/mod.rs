@@ -1,11 +1,13 @@
 //! The unprivileged half of the daemon: it parses every request, decides when each runs, and judges the result.
 
+mod audit;
 mod bundle;
 mod cases;
 mod compare;
 mod compile;
 mod connection;
 mod decode;
+mod effects;
 mod execute;
 mod info;
 mod intake;
@@ -17,7 +19,9 @@ mod peer;
 mod plan;
 mod pool;
 mod prepare;
+mod proxy;
 mod run;
+mod sabline;
 mod scheduler;
 mod sessions;
 mod spawners;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Daemon;
+use crate::budget::Budget;
 use crate::jail::message::Collect;
 use crate::limits::{self, Bounds};
 use crate::protocol::{Bytes, Compare, ErrorCode, ErrorReply, Limits, RunRequest};
@@ -23,6 +24,10 @@ pub struct Plan {
     /// Absent for `argv`.
     pub runtime: Option<&'static Runtime>,
     pub bounds: Bounds,
+    /// Absent unless it is explicit.
+    pub budget: Option<Budget>,
+    /// What the budget withholds is noted, and not refused.
+    pub audit: bool,
 }
 
 pub fn spec_for(root: usize, bounds: &Bounds) -> Spec {
@@ -91,7 +96,10 @@ impl Plan {
         let bounds = daemon.bounds(defaults.unwrap_or(&daemon.defaults_for(runtime)), &request.limits)?;
         check_words(request.argv.iter().flatten().chain(&request.args), &request.env)?;
         check_cases(&request)?;
-        require(request.allow.is_none(), "this daemon does not take allow")?;
+        let budget = daemon.budget(request.allow.as_deref())?;
+        if let Some(entry) = request.imports.as_ref().and_then(|lists| lists.misspelt()) {
+            return Err(ErrorReply::invalid(format_args!("imports: \"{entry:.64}\" is not a module's name")));
+        }
         at_most(request.outputs.as_ref().map_or(0, Vec::len), MAX_OUTPUTS, "outputs")?;
         for pattern in request.outputs.iter().flatten() {
             check_path("outputs", pattern)?;
@@ -103,7 +111,8 @@ impl Plan {
         request.cwd.iter().try_for_each(|cwd| check_path("cwd", cwd))?;
         request.files = normalise_files(std::mem::take(&mut request.files))?;
 
-        let plan = Self { request, runtime, bounds };
+        let mut plan = Self { request, runtime, bounds, budget, audit: false };
+        plan.add_budget_variables()?;
         if let Some(name) =
             plan.source().map(|source| source.file_name()).filter(|_| plan.request.session.is_none())
         {
@@ -122,7 +131,10 @@ impl Plan {
     }
 
     pub fn spec(&self) -> Spec {
-        spec_for(self.runtime.map_or(SHARED_ROOT, |runtime| runtime.root), &self.bounds)
+        Spec {
+            read_only: self.is_read_only(),
+            ..spec_for(self.runtime.map_or(SHARED_ROOT, |runtime| runtime.root), &self.bounds)
+        }
     }
 
     pub fn collect(&self, daemon: &Daemon) -> Collect {

@@ -14,12 +14,13 @@ use super::execute::{Cause, Fault, Outcome, Task, execute};
 use super::peer::Asker;
 use super::plan::Plan;
 use super::scheduler::{Reservation, Turn};
-use super::{Daemon, cases, connection, crunch, verdict};
+use super::{Daemon, cases, connection, crunch, sabline, verdict};
 use crate::channel::sealed_file;
 use crate::jail::WORKSPACE;
 use crate::jail::message::{Exec, Launch};
 use crate::protocol::{ErrorReply, Isolation, RunRequest, RunResult, Status};
 use crate::runtime::command::Variables;
+use crate::runtime::definition::Kind;
 use crate::spawner::message::Spec;
 
 /// Variables that Python, the C library or a preloaded module reads only as it starts.
@@ -141,6 +142,9 @@ impl<'a> Program<'a> {
         hidden_prefix: Option<&str>,
     ) -> Result<Result<Self, Box<RunResult>>, ErrorReply> {
         let (request, source) = (&plan.request, plan.source());
+        if let Some(refusal) = plan.refuse_imports(daemon) {
+            return Ok(Err(refusal.into()));
+        }
         if let Some(runtime) = plan.runtime {
             daemon.prepared.start_once(daemon, runtime);
         }
@@ -150,6 +154,9 @@ impl<'a> Program<'a> {
             let path = format!("{WORKSPACE}/{}{}", hidden_prefix.unwrap_or_default(), source.file_name());
             variables = source.describe(Variables::new(source.runtime, &plan.bounds)).with("source", &path);
             source_path = Some(path);
+            if source.runtime.definition.kind == Kind::Sabline {
+                variables = variables.with("allow", sabline::allow(plan));
+            }
             if source.runtime.is_compiled() {
                 match compile::build(daemon, plan, source, asker).await? {
                     Ok(built) => build = Some(built),
@@ -208,6 +215,7 @@ impl<'a> Program<'a> {
             bounds,
             keep_stdout: bounds.output_bytes,
             stream: request.stream,
+            terms: self.plan.terms(self.daemon)?,
         })
     }
 
@@ -250,7 +258,16 @@ impl<'a> Program<'a> {
             .as_ref()
             .and_then(|ended| ended.exec_errno)
             .filter(|_| outcome.cause != Some(Cause::Memory));
+        let never_began = outcome.ended.as_ref().is_some_and(|ended| ended.never_began);
         let mut result = verdict::judge(outcome, &plan.bounds, plan.collect(daemon).max_bytes);
+        if never_began && result.status == Status::Ok {
+            return Err(ErrorReply::internal(
+                "the runtime never signalled the start of the code, so the budget was not armed",
+            ));
+        }
+        if plan.runtime.is_some_and(|runtime| runtime.definition.kind == Kind::Sabline) {
+            sabline::recognise_refusal(&mut result);
+        }
         if let Some(errno) = exec_errno {
             // A compiler's product may be no program at all.
             let named = (plan.runtime.is_none() || self.exec.argv[0].starts_with(crate::jail::BUILD))
@@ -300,6 +317,7 @@ impl Plan {
         let (request, source) = (&self.request, self.source()?);
         let at_start_up = |name: &String| START_UP_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
         if request.warm == Some(false)
+            || self.budget_needs_cold_start()
             || request.cwd.is_some()
             || request.session.is_some()
             || request.env.keys().any(at_start_up)

@@ -6,8 +6,8 @@ use std::os::unix::process::ExitStatusExt;
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
-use super::crunch;
 use super::execute::{Cause, Outcome};
+use super::{crunch, effects};
 use crate::channel::read_file;
 use crate::limits::Bounds;
 use crate::protocol::{Artifact, ErrorReply, RunResult, Status};
@@ -22,7 +22,8 @@ pub fn cancelled() -> RunResult {
 
 /// `artifact_bytes` bounds the files together, whatever init has said of them.
 pub fn judge(outcome: Outcome, bounds: &Bounds, artifact_bytes: u64) -> RunResult {
-    let Outcome { cause, status, ended, mut stdout, mut stderr, files, elapsed, used, peak_memory } = outcome;
+    let Outcome { cause, status, ended, mut stdout, mut stderr, files, elapsed, used, peak_memory, network } =
+        outcome;
     let ended = ended.unwrap_or_default();
     stdout.cut(bounds.output_bytes as usize);
     stderr.cut(bounds.output_bytes as usize);
@@ -52,6 +53,11 @@ pub fn judge(outcome: Outcome, bounds: &Bounds, artifact_bytes: u64) -> RunResul
     (result.stdout, result.stdout_base64) = stdout.into_text();
     (result.stderr, result.stderr_base64) = stderr.into_text();
     (result.status, result.message) = explain(cause, &result, bounds);
+    effects::add_findings(&mut result, ended.refused, network);
+    if let Some(attempt) = ended.refused_earlier {
+        let (action, effect) = (attempt.describe(), attempt.effect());
+        result.warnings.push(format!("Before this run, the session's processes were stopped when one tried to {action}, which needs {effect}."));
+    }
     attach(files, artifact_bytes, &mut result);
     result
 }

@@ -3,6 +3,7 @@
 
 pub mod fd;
 pub mod misc;
+pub mod notify;
 pub mod process;
 pub mod reactor;
 

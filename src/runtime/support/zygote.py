@@ -30,7 +30,8 @@ COMMON = "bisect collections copy functools hashlib heapq itertools math operato
 CONTROL, OWN_PID_NAMESPACE = 3, 4
 CLONE_NEWCGROUP, CLONE_NEWPID = 0x02000000, 0x20000000
 PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_READ, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 22, 23, 24, 38
-SECCOMP_MODE_FILTER = 2
+PR_SET_PTRACER = 0x59616D61
+SECCOMP_MODE_FILTER, SECCOMP_SET_MODE_FILTER = 2, 1
 CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.PyDLL(None, use_errno=True)
@@ -174,9 +175,26 @@ def forget_shared_randomness() -> None:
         modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
 
 
+def submit(orders: bytes, init: _socket.socket) -> None:
+    """Installs the budget's filter and sends init the listener, as `submit` in jail/supervisor does."""
+    seccomp, flags, older_flags, hand_over = struct.unpack_from("4i", orders)
+    code = ctypes.create_string_buffer(orders[16:])
+    program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
+    # Yama would keep init, which is not our ancestor, from reading a call's path. Without Yama this fails.
+    prctl(PR_SET_PTRACER, 1, 0, 0, 0)
+    listener = libc.syscall(seccomp, SECCOMP_SET_MODE_FILTER, flags, program)
+    if listener < 0:
+        listener = must(libc.syscall(seccomp, SECCOMP_SET_MODE_FILTER, older_flags, program))
+    init.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))], hand_over)
+    os.close(listener)
+
+
 def take_job(init: _socket.socket) -> None:
     # With 0, 1 and 2 free, the standard streams arrive under those numbers.
-    fds = receive(init)
+    orders, parts, _, _ = init.recvmsg(1 << 14, 64)
+    fds = memoryview(parts[0][2]).cast("i").tolist() if parts else []
+    if len(orders) > 1:
+        submit(orders, init)
     init.close()
     if fds[:3] != [0, 1, 2]:
         os._exit(1)

@@ -36,6 +36,7 @@ struct Session {
     owner: u32,
     bounds: Bounds,
     env: BTreeMap<String, String>,
+    allow: Option<Vec<String>>,
     /// Requests queue on this lock, in the order that they came.
     state: Arc<tokio::sync::Mutex<State>>,
     closed: CancellationToken,
@@ -89,9 +90,7 @@ impl Sessions {
         let runtime = options.language.as_deref().map(|language| daemon.runtime(language)).transpose()?;
         let bounds = daemon.bounds(&daemon.defaults_for(runtime), &options.limits)?;
         check_words([].iter(), &options.env)?;
-        if options.allow.is_some() {
-            return Err(ErrorReply::invalid("this daemon does not take allow"));
-        }
+        let read_only = daemon.budget(options.allow.as_deref())?.is_some_and(|budget| !budget.fs);
         let settings = &daemon.config.sessions;
         let idle = match options.idle_ms {
             None => settings.idle_ms.get(),
@@ -115,6 +114,7 @@ impl Sessions {
             owner: asker.peer.uid,
             bounds,
             env: options.env,
+            allow: options.allow,
             state,
             closed: CancellationToken::new(),
         });
@@ -128,8 +128,11 @@ impl Sessions {
             }
             all.insert(id.clone(), session.clone());
         }
-        let spec =
-            Spec { session: true, ..spec_for(runtime.map_or(SHARED_ROOT, |runtime| runtime.root), &bounds) };
+        let spec = Spec {
+            session: true,
+            read_only,
+            ..spec_for(runtime.map_or(SHARED_ROOT, |runtime| runtime.root), &bounds)
+        };
         let jail = build(daemon, spec, asker).await.inspect_err(|_| self.forget(&session))?;
         *session.state.lock().await = State { jail: Some(jail), last_used: Instant::now(), python: None };
         tracing::info!(uid = session.owner, pid = asker.peer.pid, "session opened");

@@ -57,6 +57,7 @@ impl Sessions {
         }
         let session = lease.session.clone();
         request.env = session.env.clone().into_iter().chain(request.env).collect();
+        request.allow = session.allow.clone();
         let plan = Plan::new(daemon, request, Some(&session.bounds))?;
 
         // Closing the session stops its run.
