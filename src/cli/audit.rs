@@ -1,13 +1,16 @@
 //! `nscell audit`: what one run of a program tries, and the smallest budget that covers it.
 
+use std::convert::Infallible;
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tokio::io::AsyncReadExt;
 
 use super::connect::Connect;
 use super::files;
 use super::run::Program;
+use crate::Error;
 use crate::protocol::Status;
 
 #[derive(clap::Args)]
@@ -25,11 +28,14 @@ pub async fn main(args: Args) -> Result<ExitCode> {
     let mut request = args.program.read()?;
     if !args.program.is_on_stdin() {
         request.stdin = files::read_redirected_stdin()?;
+        request.stdin_open = request.stdin.is_none() && !crate::sys::misc::stdin_is_anothers_terminal();
     }
     let client = args.connect.or_private().await?;
     let outcome = async {
         args.program.complete(&mut request, &client).await?;
-        client.audit(&request).await
+        let run = client.start_audit(&request)?;
+        let feeding = feed(request.stdin_open.then(|| run.stdin()));
+        tokio::select! { audit = run.audit() => audit, never = feeding => match never {} }
     };
     let outcome = outcome.await;
     client.close().await;
@@ -44,4 +50,16 @@ pub async fn main(args: Args) -> Result<ExitCode> {
         );
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Passes our standard input on through `send`, which is also told where it ends.
+async fn feed(send: Option<impl AsyncFn(&[u8], bool) -> Result<(), Error>>) -> Infallible {
+    let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; 256 << 10]);
+    while let Some(send) = &send {
+        let length = stdin.read(&mut buffer).await.unwrap_or(0);
+        if send(&buffer[..length], length == 0).await.is_err() || length == 0 {
+            break;
+        }
+    }
+    std::future::pending().await
 }

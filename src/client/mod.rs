@@ -125,7 +125,11 @@ impl Client {
 
     /// Runs a program with no way out, and reports the effects that it tried. The request must not set `allow`.
     pub async fn audit(&self, request: &RunRequest) -> Result<Audit, Error> {
-        self.call("audit", request).await
+        self.start_audit(request)?.audit().await
+    }
+
+    pub(crate) fn start_audit(&self, request: &RunRequest) -> Result<Run, Error> {
+        Ok(Run::new(self.clone(), self.connection.send("audit", request)?))
     }
 
     /// The daemon's runtimes, limits and load.

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::connection::{Call, Incoming, decode};
 use super::{Client, Error};
-use crate::protocol::{Bytes, RunResult, Stream};
+use crate::protocol::{Audit, Bytes, RunResult, Stream};
 
 /// A run in flight. Dropping it cancels the run.
 pub struct Run {
@@ -41,9 +41,22 @@ impl Run {
         self.call.result().await
     }
 
+    pub(crate) async fn audit(self) -> Result<Audit, Error> {
+        self.call.result().await
+    }
+
     /// Asks the daemon to stop the run. Its result still comes, as `cancelled` unless it had ended.
     pub fn cancel(&self) {
         self.call.cancel();
+    }
+
+    /// As [`Self::write_stdin`], for any number of pieces and after the run has been given away.
+    pub(crate) fn stdin(&self) -> impl AsyncFn(&[u8], bool) -> Result<(), Error> + use<> {
+        let (client, target) = (self.client.clone(), self.call.id);
+        async move |data, eof| {
+            let fields = json!({ "target": target, "data": Bytes::from(data), "eof": eof });
+            client.call::<IgnoredAny>("stdin", &fields).await.map(drop)
+        }
     }
 
     /// Sends more input to a run that set `stdin_open`; `eof` ends the input. The future completes when the

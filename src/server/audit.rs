@@ -32,7 +32,6 @@ pub async fn audit(
         ("cases", request.cases.is_some()),
         ("session", request.session.is_some()),
         ("stream", request.stream),
-        ("stdin_open", request.stdin_open),
     ];
     if let Some((name, _)) = foreign.iter().find(|(_, given)| *given) {
         return Err(ErrorReply::invalid(format_args!("audit does not take {name}")));

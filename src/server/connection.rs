@@ -188,7 +188,7 @@ impl Connection {
         let daemon = self.daemon;
         let asker = Arc::new(Asker::new(self.peer.clone(), id, self.cancel.child_token()));
         let mut inputs = None;
-        if matches!(&op, Op::Run(request) if request.stdin_open) {
+        if matches!(&op, Op::Run(request) | Op::Audit(request) if request.stdin_open) {
             let (sender, receiver) = mpsc::unbounded_channel();
             (inputs, *lock(&asker.inputs)) = (Some(sender), Some(receiver));
         }

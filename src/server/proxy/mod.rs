@@ -121,7 +121,9 @@ impl Gate {
         let destination = match asked.parse::<Destination>() {
             Ok(destination) if self.granted.contains(&destination) => destination,
             other => {
-                return Err(self.refuse(Attempted::Ungranted, other.map_or(asked, |to| to.to_string())).await);
+                return Err(self
+                    .refuse(Attempted::Ungranted, other.map_or(asked, |to| to.to_string()))
+                    .await);
             }
         };
         if !tunnel && uri.scheme_str() != Some("http") {
