@@ -75,6 +75,7 @@ fn add_input(files: &mut BTreeMap<String, Bytes>, name: &Path, path: &Path, dept
         });
     }
     ensure!(depth == 0 || path.is_file(), "{} is not a regular file", path.display());
+    let name = name.strip_prefix(".").unwrap_or(name);
     let name = name.to_str().with_context(|| format!("the name {name:?} is not UTF-8"))?;
     ensure!(
         files.insert(name.into(), read_bounded(File::open(path)?)?.into()).is_none(),
@@ -83,31 +84,45 @@ fn add_input(files: &mut BTreeMap<String, Bytes>, name: &Path, path: &Path, dept
     Ok(())
 }
 
-/// Saves all that it can, and then fails if any was left out.
-pub fn save_artifacts(artifacts: &[Artifact], folder: &Path, overwrite: bool) -> Result<()> {
-    let open = || fs::create_dir_all(folder).and_then(|()| File::open(folder));
-    let top = OwnedFd::from(open().with_context(|| format!("cannot open {}", folder.display()))?);
-    let mut unsaved = 0;
-    for artifact in artifacts {
-        // The program chose the name, so it is printed escaped.
-        let shown = folder.join(artifact.path.trim_start_matches('/'));
-        match save(artifact, &top, overwrite) {
-            Ok(()) => eprintln!("nscell: saved {shown:?}"),
-            Err(error) => {
-                let advice = if error.kind() == io::ErrorKind::AlreadyExists {
-                    "; --overwrite replaces it"
-                } else {
-                    ""
-                };
-                eprintln!("nscell: cannot save {shown:?}: {error}{advice}");
-                unsaved += 1;
+/// The folder that artifacts go to.
+pub struct OutDir<'a> {
+    path: &'a Path,
+    top: OwnedFd,
+}
+
+impl<'a> OutDir<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        let top = fs::create_dir_all(path).and_then(|()| File::open(path));
+        Ok(Self {
+            path,
+            top: top.with_context(|| format!("cannot open the folder {}", path.display()))?.into(),
+        })
+    }
+
+    /// Saves all that it can, and then fails if any was left out.
+    pub fn save_all(&self, artifacts: &[Artifact], overwrite: bool) -> Result<()> {
+        let mut unsaved = 0;
+        for artifact in artifacts {
+            // The program chose the name, so it is printed escaped.
+            let shown = self.path.join(artifact.path.trim_start_matches('/'));
+            match save(artifact, &self.top, overwrite) {
+                Ok(()) => eprintln!("nscell: saved {shown:?}"),
+                Err(error) => {
+                    let advice = if error.kind() == io::ErrorKind::AlreadyExists {
+                        "; --overwrite replaces it"
+                    } else {
+                        ""
+                    };
+                    eprintln!("nscell: cannot save {shown:?}: {error}{advice}");
+                    unsaved += 1;
+                }
             }
         }
+        if unsaved > 0 {
+            bail!("{unsaved} of {} files were not saved", artifacts.len());
+        }
+        Ok(())
     }
-    if unsaved > 0 {
-        bail!("{unsaved} of {} files were not saved", artifacts.len());
-    }
-    Ok(())
 }
 
 /// Goes down one name at a time and follows no link, so nothing lands outside `top`.

@@ -129,6 +129,14 @@ impl Program {
             request.env.insert(name.into(), value.into());
         }
         request.files = files::read_inputs(&self.files)?;
+        if let (Some(path), Some(code)) = (&self.source, &request.code) {
+            // A folder of inputs may well hold the source too.
+            let is_source = |name: &str, data: &[u8]| {
+                path.file_name() == Some(name.as_ref())
+                    && crate::text::decode(data).is_ok_and(|text| text == *code)
+            };
+            request.files.retain(|name, data| !is_source(name, data));
+        }
         request.limits = self.limits.limits();
         Ok(request)
     }
@@ -172,6 +180,8 @@ pub async fn main(args: Args) -> Result<ExitCode> {
         request.stdin = files::read_redirected_stdin()?;
         request.stdin_open = request.stdin.is_none();
     }
+    // Before the run, so that its files are not lost to a folder that cannot be made.
+    let out_dir = args.out_dir.as_deref().map(files::OutDir::open).transpose()?;
     let client = args.connect.or_private().await?;
     let outcome = async {
         args.program.complete(&mut request, &client).await?;
@@ -200,8 +210,8 @@ pub async fn main(args: Args) -> Result<ExitCode> {
     for note in notes(&result, &args) {
         eprintln!("nscell: {note}");
     }
-    if let Some(folder) = &args.out_dir {
-        files::save_artifacts(&result.artifacts, folder, args.overwrite)?;
+    if let Some(folder) = out_dir {
+        folder.save_all(&result.artifacts, args.overwrite)?;
     }
     Ok(exit_code(&result).into())
 }
