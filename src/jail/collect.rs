@@ -33,7 +33,7 @@ impl Snapshot {
     pub fn take() -> Self {
         // The longest tick of the clock that dates files.
         const TICK: Duration = Duration::from_millis(10);
-        let (files, _) = walk(WORKSPACE.as_ref(), &CACHES);
+        let (files, _) = walk_workspace();
         // A file that a session's last job has only just written could change again and keep its date.
         let age = |file: &Metadata| SystemTime::now().duration_since(file.modified().ok()?).ok();
         if let Some(youngest) = files.values().filter_map(age).min() {
@@ -43,8 +43,15 @@ impl Snapshot {
     }
 }
 
+/// The workspace without its caches, and without the operator's mounts, which a run cannot change and may be vast.
+fn walk_workspace() -> (BTreeMap<PathBuf, Metadata>, bool) {
+    let device = fs::metadata(WORKSPACE).map(|top| top.dev()).ok();
+    let is_cache = |path: &Path| CACHES.iter().any(|name| path.ends_with(name));
+    walk(WORKSPACE.as_ref(), |path, folder| Some(folder.dev()) == device && !is_cache(path))
+}
+
 /// Everything under `top` but its folders, and whether that is all.
-fn walk(top: &Path, skipped: &[&str]) -> (BTreeMap<PathBuf, Metadata>, bool) {
+fn walk(top: &Path, enter: impl Fn(&Path, &Metadata) -> bool) -> (BTreeMap<PathBuf, Metadata>, bool) {
     let (mut found, mut folders, mut seen, mut whole) = (BTreeMap::new(), vec![top.to_owned()], 0, true);
     while let Some(folder) = folders.pop() {
         let Ok(entries) = fs::read_dir(&folder) else {
@@ -61,7 +68,7 @@ fn walk(top: &Path, skipped: &[&str]) -> (BTreeMap<PathBuf, Metadata>, bool) {
                 whole = false;
             } else if !metadata.is_dir() {
                 found.insert(path, metadata);
-            } else if !skipped.iter().any(|name| path.ends_with(name)) {
+            } else if enter(&path, &metadata) {
                 folders.push(path);
             }
         }
@@ -74,7 +81,7 @@ fn expand(pattern: &str) -> (Vec<PathBuf>, bool) {
     let literal: PathBuf = absolute(pattern).components().collect();
     match fs::symlink_metadata(&literal) {
         Ok(metadata) if metadata.is_dir() => {
-            let (files, whole) = walk(&literal, &[]);
+            let (files, whole) = walk(&literal, |_, _| true);
             return (files.into_keys().collect(), whole);
         }
         Ok(_) => return (vec![literal], true),
@@ -86,7 +93,7 @@ fn expand(pattern: &str) -> (Vec<PathBuf>, bool) {
         .collect();
     match GlobBuilder::new(&literal.to_string_lossy()).literal_separator(true).build() {
         Ok(glob) if top != literal => {
-            let (matcher, (files, whole)) = (glob.compile_matcher(), walk(&top, &[]));
+            let (matcher, (files, whole)) = (glob.compile_matcher(), walk(&top, |_, _| true));
             (files.into_keys().filter(|path| matcher.is_match(path)).collect(), whole)
         }
         _ => (vec![], true),
@@ -103,7 +110,7 @@ fn choose(
     let (mut chosen, mut whole) = (Vec::new(), true);
     if let Some(before) = before {
         let files;
-        (files, whole) = walk(WORKSPACE.as_ref(), &CACHES);
+        (files, whole) = walk_workspace();
         let changed = files.into_iter().filter(|(path, file)| before.0.get(path) != Some(&stamp(file)));
         chosen.extend(changed.map(|(path, _)| (relative(&path), path)));
     }

@@ -1,9 +1,11 @@
 //! Checks a run request, and settles its runtime and limits. What passes here can only fail as a program.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use super::Daemon;
 use crate::budget::Budget;
+use crate::jail::WORKSPACE;
 use crate::jail::message::Collect;
 use crate::limits::{self, Bounds};
 use crate::protocol::{Bytes, Compare, ErrorCode, ErrorReply, Limits, RunRequest};
@@ -110,6 +112,13 @@ impl Plan {
         }
         request.cwd.iter().try_for_each(|cwd| check_path("cwd", cwd))?;
         request.files = normalise_files(std::mem::take(&mut request.files))?;
+
+        for mount in runtime.iter().flat_map(|runtime| &runtime.definition.mounts) {
+            let covered = |path: &&String| Path::new(WORKSPACE).join(path).starts_with(mount.target());
+            if let Some(path) = request.files.keys().find(covered) {
+                return Err(ErrorReply::invalid(format_args!("files: {path:?} is in a read-only mount")));
+            }
+        }
 
         let mut plan = Self { request, runtime, bounds, budget, audit: false };
         plan.add_budget_variables()?;
