@@ -38,7 +38,7 @@ fn first_mismatch<T>(
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     let ended_by_lf = text.trim_ascii_end().split(|byte| *byte == b'\n');
     ended_by_lf
-        .flat_map(|line| line.strip_suffix(b"\r").unwrap_or(line).split(|byte| *byte == b'\r'))
+        .flat_map(|line| line.trim_ascii_end().split(|byte| *byte == b'\r'))
         .map(<[u8]>::trim_ascii_end)
 }
 
