@@ -104,6 +104,8 @@ pub struct Exec {
     /// Each as `NAME=value`.
     pub env: Vec<String>,
     pub cwd: String,
+    /// In place of the usual limit on the stack.
+    pub stack_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,9 +20,46 @@ const BASE_ENV: [(&str, &str); 6] = [
     ("PATH", PATH),
 ];
 
+/// Every placeholder but those of a runtime's own programs.
+pub const PLACEHOLDERS: &[&str] = &[
+    "allow",
+    "build",
+    "classpath",
+    "flags",
+    "heap_mb",
+    "libstdbuf",
+    "main",
+    "memory_mb",
+    "optimize",
+    "precompiled",
+    "prepared",
+    "source",
+    "sources",
+    "stack_kb",
+    "support",
+    "threads",
+];
+
 /// The cores that the daemon may use.
 pub static CORES: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+
+/// On a larger host, programs are told of this many cores, so that a pool sized by them fits the pids limit.
+const MAX_VISIBLE_CORES: usize = 8;
+
+/// How many cores programs are told of, where that is fewer than the host has.
+pub static VISIBLE_CORES: LazyLock<Option<usize>> = LazyLock::new(|| {
+    let online = std::fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
+    let highest = online.trim().rsplit([',', '-']).next().and_then(|number| number.parse().ok());
+    Some(CORES.min(MAX_VISIBLE_CORES)).filter(|visible| highest.unwrap_or(*CORES - 1) >= *visible)
+});
+/// For libraries that count the cores in their affinity mask and not in `/sys`.
+const CORE_VARIABLES: [&str; 2] = ["PYTHON_CPU_COUNT", "RAYON_NUM_THREADS"];
+
+/// What is left of `memory_mb` for a collected heap, after the virtual machine's own needs.
+fn heap_mb(memory_mb: u64) -> u64 {
+    memory_mb.saturating_sub(64 + memory_mb / 16).max(memory_mb / 2)
+}
 
 pub fn is_variable(name: &str, value: &str) -> bool {
     !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
@@ -33,6 +70,7 @@ pub fn is_variable(name: &str, value: &str) -> bool {
 pub struct Variables<'a> {
     runtime: Option<&'a Runtime>,
     values: BTreeMap<&'a str, Vec<String>>,
+    unbuffered: bool,
 }
 
 impl<'a> Variables<'a> {
@@ -40,13 +78,28 @@ impl<'a> Variables<'a> {
         let quota = bounds.cpus.map_or(u64::MAX, |cpus| cpus.ceil() as u64);
         let threads = (*CORES as u64).min(quota).min(bounds.pids / 32).clamp(1, 4);
         let programs = runtime.programs.iter().map(|(name, path)| (name.as_str(), vec![path.clone()]));
-        Self { runtime: Some(runtime), values: programs.collect() }
+        Self { runtime: Some(runtime), values: programs.collect(), unbuffered: false }
             .with("build", BUILD)
             .with("support", SUPPORT)
-            .with("prepared", format!("{PREPARED}/{}", runtime.name))
+            .with("libstdbuf", runtime.libstdbuf.unwrap_or_default())
+            .with_list("flags", runtime.definition.flags.clone())
             .with("threads", threads)
             .with("memory_mb", bounds.memory_mb)
-            .with("heap_mb", bounds.memory_mb * 3 / 4)
+            .with("heap_mb", heap_mb(bounds.memory_mb))
+            .with("stack_kb", (bounds.memory_mb << 7).clamp(1 << 10, 512 << 10))
+            .optimized(true)
+    }
+
+    /// Sets the placeholders that depend on whether the request wants optimisation.
+    pub fn optimized(self, optimize: bool) -> Self {
+        let Some(runtime) = self.runtime else { return self };
+        self.with_list("optimize", if optimize { runtime.definition.optimize.clone() } else { vec![] })
+            .with("prepared", format!("{PREPARED}/{}", runtime.prepared_name(optimize)))
+    }
+
+    /// Whether the environment is to hold the runtime's `unbuffered` variables.
+    pub fn unbuffered(self, unbuffered: bool) -> Self {
+        Self { unbuffered, ..self }
     }
 
     pub fn with(self, name: &'a str, value: impl ToString) -> Self {
@@ -64,7 +117,7 @@ impl<'a> Variables<'a> {
     }
 
     /// One pass, so that braces in a value stay text. Unknown names stay as they are.
-    fn fill(&self, template: &str) -> String {
+    pub(super) fn fill(&self, template: &str) -> String {
         let mut pieces = template.split('{');
         let mut text = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
@@ -80,7 +133,12 @@ impl<'a> Variables<'a> {
     pub fn environment(&self, extra: &BTreeMap<String, String>) -> Vec<String> {
         let mut env: BTreeMap<&str, String> =
             BASE_ENV.iter().map(|(name, value)| (*name, value.to_string())).collect();
+        if let Some(cores) = *VISIBLE_CORES {
+            env.extend(CORE_VARIABLES.map(|name| (name, cores.to_string())));
+        }
         if let Some(runtime) = self.runtime {
+            let unbuffered = runtime.definition.unbuffered.iter().filter(|_| self.unbuffered);
+            env.extend(unbuffered.map(|(name, value)| (name.as_str(), self.fill(value))));
             env.extend(runtime.bin.as_ref().map(|bin| ("PATH", format!("{bin}:{PATH}"))));
             env.extend(runtime.definition.env.iter().map(|(name, value)| (name.as_str(), self.fill(value))));
         }

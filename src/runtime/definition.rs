@@ -30,13 +30,23 @@ pub struct Definition {
     /// The name of the file that holds the request's code.
     pub source: String,
     pub compile: Vec<String>,
+    /// What `{flags}` stands for.
+    pub flags: Vec<String>,
     /// What `{optimize}` stands for, unless the request turns optimisation off.
     pub optimize: Vec<String>,
     pub run: Vec<String>,
+    /// Whether the program's stack may grow to half of its memory.
+    pub large_stack: bool,
+    /// A program that fails with one of these on stderr has run out of memory.
+    pub heap_errors: Vec<String>,
     pub version: Vec<String>,
     /// Runs once, in a jail, when the runtime is first used. Later jails find its `{build}` at `{prepared}`.
     pub prepare: Vec<String>,
+    /// If there are any, only code that holds one of these words needs `prepare`.
+    pub prepare_for: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// Variables that make the program write its output at once. Cases go without them, for speed.
+    pub unbuffered: BTreeMap<String, String>,
     /// Defaults for this runtime's runs.
     pub limits: LimitTable,
     /// Python modules for a second zygote, which serves code that imports one of them.
@@ -53,8 +63,6 @@ pub struct Definition {
 #[serde(default, deny_unknown_fields)]
 pub struct UnderBudget {
     pub env: BTreeMap<String, String>,
-    /// Its output goes through the C library, whose buffer a refusal would lose.
-    pub line_buffered: bool,
     /// Its start-up and clean-up need files or processes, so it tells init when the user's code begins and ends.
     pub lenient: bool,
 }

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path};
 use std::sync::LazyLock;
 
 use anyhow::Result;
 use toml::{Table, Value};
 
-use super::command::Variables;
+use super::command::{PLACEHOLDERS, Variables, is_variable};
 use super::definition::{Definition, Kind, Mount};
+use super::locate::{
+    HostProgram, RUSTUP_TARGET, find_libstdbuf, find_program, prefix_mounts, rustup_toolchain,
+};
 use super::{Catalog, Root, Runtime, SHARED_ROOT, ZygoteProfile};
 use crate::config::Config;
 use crate::jail::{SUPPORT, WORKSPACE};
@@ -18,11 +22,6 @@ use crate::protocol::MissingRuntime;
 
 static BUILTIN: LazyLock<Table> =
     LazyLock::new(|| include_str!("builtin.toml").parse().expect("builtin.toml is TOML"));
-
-/// The system's own folders. The daemon's `PATH` is not searched: it may lead to a version manager's shims.
-const FOLDERS: [&str; 3] = ["/usr/bin", "/usr/local/bin", "/bin"];
-/// Where compilers see a rustup toolchain, whoever's home it is in.
-const RUSTUP_TARGET: &str = "/opt/rust";
 
 /// A key of a runtime's table, and what is wrong with it.
 type Problem = (&'static str, String);
@@ -65,15 +64,21 @@ impl Catalog {
                 Err(problem) => return Err(wrong(problem)),
             }
         }
+        for runtime in &catalog.runtimes {
+            let is_own = own.get(&runtime.name).is_some_and(|table| table.get("aliases").is_some());
+            for alias in runtime.definition.aliases.iter().filter(|_| is_own) {
+                if let Some(other) = catalog.find(alias).filter(|found| found.name != runtime.name) {
+                    let problem = format!("{alias:?} already means {}", other.name);
+                    return Err(config.error(&["runtimes", &runtime.name, "aliases"], problem));
+                }
+            }
+        }
         Ok(catalog)
     }
 
     fn add(&mut self, name: &str, definition: Definition, config: &Config) -> Result<(), Problem> {
         let mut root = Root { image: definition.root.clone(), mounts: definition.mounts.clone() };
-        if let (Some(prefix), None) = (&definition.prefix, &root.image) {
-            root.mounts
-                .extend([prefix.clone()].into_iter().chain(virtualenv_base(prefix)).map(Mount::in_place));
-        }
+        root.mounts.extend(prefix_mounts(&definition));
         let mut compile_root = root.clone();
         let (mut programs, mut host_programs) = (BTreeMap::new(), Vec::new());
         for (placeholder, names) in &definition.programs {
@@ -89,7 +94,7 @@ impl Catalog {
             let (inside, outside) =
                 found.ok_or_else(|| ("programs", format!("found no {} there", names.join(" or "))))?;
             programs.insert(placeholder.clone(), inside.to_string_lossy().into_owned());
-            host_programs.push(outside);
+            host_programs.extend(HostProgram::open(&outside).filter(|_| !definition.compile.is_empty()));
         }
         let bin = definition.prefix.as_ref().map(|prefix| prefix.join("bin"));
         if let Some(bin) = &bin
@@ -101,6 +106,7 @@ impl Catalog {
         let mut runtime = Runtime {
             name: name.into(),
             bin: bin.map(|bin| bin.to_string_lossy().into_owned()),
+            libstdbuf: find_libstdbuf(&root),
             root: self.root_index(root),
             compile_root: self.root_index(compile_root),
             definition,
@@ -141,11 +147,13 @@ impl Runtime {
     fn is_plain_python(&self) -> bool {
         let Definition { run, source, env, compile, .. } = &self.definition;
         let sized = |value: &String| {
-            ["{threads}", "{memory_mb}", "{heap_mb}"].iter().any(|name| value.contains(name))
+            ["{threads}", "{memory_mb}", "{heap_mb}", "{stack_kb}"].iter().any(|name| value.contains(name))
         };
         *run == ["{python}", "{source}"]
             && source == "main.py"
             && compile.is_empty()
+            && !self.definition.large_stack
+            && self.definition.unbuffered.is_empty()
             && !env.values().any(sized)
     }
 }
@@ -190,10 +198,22 @@ fn check(name: &str, definition: &Definition, ceilings: &Bounds) -> Result<(), P
             "give it a `base`, such as \"python\", or else `run` and a file name as `source`".into(),
         ));
     }
-    if let Some(variable) =
-        definition.env.iter().find(|(name, value)| !super::command::is_variable(name, value))
-    {
-        return Err(("env", format!("{:?} cannot be a variable", variable.0)));
+    let Definition { compile, run, version, prepare, programs, .. } = definition;
+    for (key, command) in [("compile", compile), ("run", run), ("version", version), ("prepare", prepare)] {
+        let mut names = command.iter().filter_map(|word| word.strip_prefix('{')?.strip_suffix('}'));
+        let unknown =
+            |name: &&str| plain(name) && !PLACEHOLDERS.contains(name) && !programs.contains_key(*name);
+        if let Some(name) = names.find(unknown) {
+            return Err((key, format!("{{{name}}} is neither a placeholder nor one of its `programs`")));
+        }
+    }
+    for (key, variables) in [("env", &definition.env), ("unbuffered", &definition.unbuffered)] {
+        if let Some((name, _)) = variables.iter().find(|(name, value)| !is_variable(name, value)) {
+            return Err((key, format!("{name:?} cannot be a variable")));
+        }
+    }
+    if let Some(prefix) = definition.prefix.as_ref().filter(|prefix| !is_below_top(prefix)) {
+        return Err(("prefix", format!("{} is not an absolute path such as /opt/env", prefix.display())));
     }
     definition.limits.check().map_err(|(key, problem)| ("limits", format!("{key}: {problem}")))?;
     if let Some((key, ceiling)) = ceilings.exceeded_by(&definition.limits.to_limits()) {
@@ -209,13 +229,24 @@ fn check(name: &str, definition: &Definition, ceilings: &Bounds) -> Result<(), P
         if !path.is_absolute() {
             return Err((key, format!("{} is not an absolute path", path.display())));
         }
-        fs::metadata(path).map_err(|error| (key, format!("{}: {error}", path.display())))?;
+        let found = fs::metadata(path).map_err(|error| (key, format!("{}: {error}", path.display())))?;
+        if key != "mounts" && !found.is_dir() {
+            return Err((key, format!("{} is not a folder", path.display())));
+        }
+        // Under root, each jail has a uid of its own.
+        let needed = if found.is_dir() { 0o001 } else { 0o004 };
+        if key != "root" && nix::unistd::geteuid().is_root() && found.permissions().mode() & needed == 0 {
+            return Err((
+                key,
+                format!("jails could not read {0}; chmod -R o+rX {0} lets them", path.display()),
+            ));
+        }
     }
     for target in definition.mounts.iter().map(Mount::target) {
         let reserved = ["/proc", SUPPORT].iter().any(|top| target.starts_with(top))
-            || ["/", "/dev", "/dev/pts", "/home"].iter().any(|path| target == Path::new(path))
+            || ["/dev", "/dev/pts", "/home"].iter().any(|path| target == Path::new(path))
             || crate::jail::scratch::PLACES.iter().any(|(_, place)| target == Path::new(place));
-        if reserved || !target.is_absolute() || target.components().any(|part| part == Component::ParentDir) {
+        if reserved || !is_below_top(target) {
             return Err((
                 "mounts",
                 format!("{} cannot be a target; use an absolute path such as /data", target.display()),
@@ -225,67 +256,10 @@ fn check(name: &str, definition: &Definition, ceilings: &Bounds) -> Result<(), P
     Ok(())
 }
 
-/// A program's path inside the jail and on the host.
-fn find_program(names: &[String], definition: &Definition, root: &Root) -> Option<(PathBuf, PathBuf)> {
-    let folders = definition.prefix.iter().map(|prefix| prefix.join("bin")).chain(FOLDERS.map(PathBuf::from));
-    let mut candidates = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name)));
-    candidates.find_map(|inside| {
-        let mounted = root
-            .mounts
-            .iter()
-            .find_map(|mount| Some(mount.source.join(inside.strip_prefix(mount.target()).ok()?)));
-        let in_image = || Some(root.image.as_ref()?.join(inside.strip_prefix("/").ok()?));
-        match mounted.or_else(in_image) {
-            // A link there may be absolute, and then only makes sense inside.
-            Some(outside) => outside.symlink_metadata().is_ok().then_some((inside, outside)),
-            None => {
-                let real = inside.canonicalize().ok()?;
-                let visible = ["/usr", "/bin"].iter().any(|top| real.starts_with(top));
-                (visible && !real.ends_with("rustup")).then_some((inside.clone(), inside))
-            }
-        }
-    })
-}
-
-/// What a virtualenv needs beside itself, if its Python is not the system's: that installation, under each name used.
-fn virtualenv_base(prefix: &Path) -> Vec<PathBuf> {
-    let python = prefix.join("bin/python");
-    let settings = fs::read_to_string(prefix.join("pyvenv.cfg")).unwrap_or_default();
-    let home = settings.lines().filter_map(|line| line.split_once('=')).find(|(key, _)| key.trim() == "home");
-    let bins = [
-        home.map(|(_, value)| PathBuf::from(value.trim())),
-        python.canonicalize().ok().and_then(|real| Some(real.parent()?.into())),
-    ];
-    let holds_python = |base: &PathBuf| {
-        let is_library = |entry: fs::DirEntry| entry.path().join("os.py").is_file();
-        fs::read_dir(base.join("lib")).is_ok_and(|entries| entries.flatten().any(is_library))
-    };
-    let mut bases: Vec<PathBuf> =
-        bins.into_iter().flatten().filter_map(|bin| Some(bin.parent()?.into())).collect();
-    bases.retain(|base| {
-        base.parent().is_some()
-            && !base.starts_with("/usr")
-            && !base.starts_with(prefix)
-            && holds_python(base)
-    });
-    bases.dedup();
-    bases
-}
-
-/// The default toolchain of the first rustup found: the daemon's own, that of whoever ran sudo, or a shared one.
-fn rustup_toolchain() -> Option<PathBuf> {
-    let user_home = |name: String| Some(nix::unistd::User::from_name(&name).ok()??.dir);
-    let homes = [std::env::home_dir(), std::env::var("SUDO_USER").ok().and_then(user_home)];
-    let named = std::env::var_os("RUSTUP_HOME").map(PathBuf::from);
-    let mut rustups = named
-        .into_iter()
-        .chain(homes.into_iter().flatten().map(|home| home.join(".rustup")))
-        .chain(["/usr/local/rustup".into()]);
-    rustups.find_map(|rustup| {
-        let settings: Table = fs::read_to_string(rustup.join("settings.toml")).ok()?.parse().ok()?;
-        let toolchain = rustup.join("toolchains").join(settings.get("default_toolchain")?.as_str()?);
-        toolchain.join("bin/rustc").is_file().then_some(toolchain)
-    })
+fn is_below_top(path: &Path) -> bool {
+    path.is_absolute()
+        && path.parent().is_some()
+        && path.components().all(|part| part != Component::ParentDir)
 }
 
 const _: () = assert!(SHARED_ROOT == 0, "`discover` makes the shared root first");

@@ -3,6 +3,7 @@
 pub mod command;
 pub mod definition;
 mod discover;
+mod locate;
 pub mod source;
 
 use std::collections::BTreeMap;
@@ -18,11 +19,16 @@ pub const SUPPORT_FILES: &[(&str, &str)] = &[
     ("python/quick_exit.py", include_str!("support/quick_exit.py")),
     ("python/figures.py", include_str!("support/figures.py")),
     ("python/notebook.py", include_str!("support/notebook.py")),
+    ("python/fonts.py", include_str!("support/fonts.py")),
+    ("go.sh", include_str!("support/go.sh")),
     ("precompile.sh", include_str!("support/precompile.sh")),
     ("transpile.js", include_str!("support/transpile.js")),
     ("sync.rb", include_str!("support/sync.rb")),
     ("profile.R", include_str!("support/profile.R")),
 ];
+
+/// Top-level folders of an operator's image that a jail makes for itself or goes without.
+pub const NOT_FROM_IMAGE: [&str; 9] = ["dev", "etc", "home", "proc", "root", "run", "sandbox", "sys", "tmp"];
 
 /// The root that the built-in runtimes and `argv` share.
 pub const SHARED_ROOT: usize = 0;
@@ -43,9 +49,11 @@ pub struct Runtime {
     /// Each of the definition's programs, by its path inside the jail.
     pub programs: BTreeMap<String, String>,
     /// The same programs on the host, to notice an upgrade.
-    pub host_programs: Vec<PathBuf>,
+    pub host_programs: Vec<locate::HostProgram>,
     /// A folder to put first on `PATH`.
     pub bin: Option<String>,
+    /// The library of coreutils that sets a C program's buffering, if its root has one.
+    pub libstdbuf: Option<&'static str>,
     pub root: usize,
     pub compile_root: usize,
     pub lean_zygote: Option<usize>,
@@ -96,5 +104,21 @@ impl Catalog {
 impl Runtime {
     pub fn is_compiled(&self) -> bool {
         !self.definition.compile.is_empty()
+    }
+
+    /// The folder for what `prepare` makes. One that uses `{optimize}` runs once with it and once without.
+    pub fn prepared_name(&self, optimize: bool) -> String {
+        let apart = !optimize && self.definition.prepare.iter().any(|word| word.contains("{optimize}"));
+        format!("{}{}", self.name, if apart { "@plain" } else { "" })
+    }
+
+    /// The most that the program's stack may grow to, if not the usual.
+    pub fn stack_bytes(&self, memory_mb: u64) -> Option<u64> {
+        self.definition.large_stack.then(|| (memory_mb / 2).clamp(8, 2048) << 20)
+    }
+
+    /// Whether a failed program says that its heap, which was sized from `memory_mb`, is full.
+    pub fn reports_full_heap(&self, stderr: &[u8]) -> bool {
+        self.definition.heap_errors.iter().any(|words| String::from_utf8_lossy(stderr).contains(words))
     }
 }

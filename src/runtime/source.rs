@@ -9,7 +9,7 @@ use regex::Regex;
 use super::Runtime;
 use super::command::Variables;
 use super::definition::Kind;
-use crate::jail::{PREPARED, WORKSPACE};
+use crate::jail::WORKSPACE;
 use crate::protocol::Bytes;
 
 macro_rules! regex {
@@ -63,17 +63,19 @@ impl<'a> Source<'a> {
                         .captures_iter(self.code)
                         .any(|found| &found[1] == path)
                 };
-                let has_main =
-                    |path: &str| regex!(r"\bmain\s*\(").is_match(&String::from_utf8_lossy(&self.files[path]));
-                sources.retain(|path| !included(path) && !has_main(path));
-                let precompiled =
-                    starts_with_bits(self.code).then(|| format!("-I{PREPARED}/{}", self.runtime.name));
+                sources.retain(|path| !included(path) && !self.defines(path, regex!(r"\bmain\s*\(")));
+                let harmless = starts_with_bits(self.code)
+                    && sources
+                        .iter()
+                        .all(|path| starts_with_bits(&String::from_utf8_lossy(&self.files[*path])));
+                let precompiled = harmless.then(|| variables.fill("-I{prepared}"));
                 variables
                     .with_list("sources", placed(sources))
                     .with_list("precompiled", precompiled.into_iter().collect())
             }
             Kind::Go => {
                 sources.retain(|path| !path.contains('/') && !path.ends_with("_test.go"));
+                sources.retain(|path| !self.defines(path, regex!(r"\bfunc\s+main\s*\(")));
                 variables.with_list("sources", placed(sources))
             }
             Kind::Java => {
@@ -86,6 +88,18 @@ impl<'a> Source<'a> {
             }
             _ => variables.with_list("sources", placed(sources)),
         }
+    }
+
+    fn defines(&self, path: &str, definition: &Regex) -> bool {
+        definition.is_match(&without_text(&String::from_utf8_lossy(&self.files[path])))
+    }
+
+    /// Whether what the runtime's `prepare` makes could be of use.
+    pub fn needs_prepare(&self) -> bool {
+        let definition = &self.runtime.definition;
+        let words = &definition.prepare_for;
+        !definition.prepare.is_empty()
+            && (words.is_empty() || words.iter().any(|word| self.code.contains(word)))
     }
 
     /// Whether the code seems to import one of the Python `modules`, or a sibling in the same package.
@@ -121,7 +135,9 @@ fn is_es_module(code: &str) -> bool {
     )
     .is_match(&code);
     let awaits_at_top = || {
-        regex!(r"(?m)^(?:[^\s].*)?\bawait\b.*").find_iter(&code).any(|line| !line.as_str().contains("async"))
+        let mut unindented = regex!(r"(?m)^(?:[^\s].*)?\bawait\b.*").find_iter(&code);
+        (regex!(r"\bawait\b").is_match(&code) && !regex!(r"\basync\b").is_match(&code))
+            || unindented.any(|line| !line.as_str().contains("async"))
     };
     declares || (!regex!(r"\brequire\s*\(|\bmodule\.exports\b").is_match(&code) && awaits_at_top())
 }

@@ -121,7 +121,7 @@ impl Tool<'_> {
             Bundle::new([(placeholder.clone(), &[][..], false)]).map_err(internal("hold the files"))?;
         let env = Variables::new(runtime, &bounds).environment(&Default::default());
         let task = Task {
-            launch: Launch::Exec(Exec { argv, env, cwd: WORKSPACE.into() }),
+            launch: Launch::Exec(Exec { argv, env, cwd: WORKSPACE.into(), stack_bytes: None }),
             attachments: Vec::new(),
             bundles: inputs.into_iter().chain([&folder]).collect(),
             collect: Collect {
@@ -160,12 +160,10 @@ pub async fn build(
     asker: &Asker,
 ) -> Result<Result<(Arc<Build>, bool), Box<RunResult>>, ErrorReply> {
     let (runtime, bounds) = (source.runtime, daemon.tool_bounds(plan.bounds.compile_ms));
-    let optimize =
-        if plan.request.optimize == Some(false) { vec![] } else { runtime.definition.optimize.clone() };
+    let optimize = plan.request.optimize != Some(false);
     let variables = source
-        .describe(Variables::new(runtime, &bounds))
-        .with("source", source.file_name())
-        .with_list("optimize", optimize);
+        .describe(Variables::new(runtime, &bounds).optimized(optimize))
+        .with("source", source.file_name());
     let argv = variables.expand(&runtime.definition.compile);
 
     let entry = daemon.builds.claim(key(source, &argv, &bounds, asker.peer.uid));
@@ -173,6 +171,9 @@ pub async fn build(
     // The error is `None` for a cancellation. Another request that waits here then compiles in our place.
     let compile = || async {
         cached = false;
+        if let Some(prepared) = daemon.prepared.start(daemon, plan, optimize) {
+            prepared.cancelled().await;
+        }
         let grant = daemon.scheduler.admit(asker, bounds.memory_mb).await.ok_or(None)?;
         let inputs = input_bundle(&plan.request, Some(source.file_name()))?;
         let outcome = Tool { runtime, argv, bounds, inputs: Some(&inputs) }.run(daemon, grant, asker).await?;
@@ -195,11 +196,7 @@ pub async fn build(
 
 /// Everything that can change a build, and the user, so that nobody learns from the cache what another has compiled.
 fn key(source: &Source, argv: &[String], bounds: &Bounds, uid: u32) -> Key {
-    let toolchain = source
-        .runtime
-        .host_programs
-        .iter()
-        .map(|path| path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime())));
+    let toolchain = source.runtime.host_programs.iter().map(|program| program.identity());
     let setting =
         format!("{:?}", (uid, &source.runtime.name, argv, bounds.wall_ms, toolchain.collect::<Vec<_>>()));
     let files = source.files.iter().flat_map(|(path, data)| [path.as_bytes(), data]);
@@ -215,7 +212,8 @@ fn key(source: &Source, argv: &[String], bounds: &Bounds, uid: u32) -> Key {
 
 fn examine(daemon: &Daemon, mut outcome: Outcome, bounds: &Bounds) -> Result<Compiled, ErrorReply> {
     let (files, time_ms) = (std::mem::take(&mut outcome.files), outcome.elapsed.as_millis() as u64);
-    if outcome.cause.is_none() && outcome.status.is_some_and(|status| status.success()) {
+    let overflowed = files.len() >= MAX_PRODUCTS;
+    if !overflowed && outcome.cause.is_none() && outcome.status.is_some_and(|status| status.success()) {
         let mut room = bounds.disk_mb << 20;
         let mut products = Vec::new();
         for (path, file) in files.into_iter().filter(|(path, _)| path.starts_with(BUILD)) {
@@ -246,6 +244,9 @@ fn examine(daemon: &Daemon, mut outcome: Outcome, bounds: &Bounds) -> Result<Com
             format!("The compiler needed more than its {} MiB of memory.", bounds.memory_mb),
             vec![],
         ),
+        Status::Ok => {
+            (Status::CompileError, format!("The compiler made {MAX_PRODUCTS} files or more."), vec![])
+        }
         _ => (
             Status::CompileError,
             "The program did not compile; the compiler's messages are on stderr.".into(),

@@ -1,7 +1,6 @@
 //! A run's explicit budget: from `allow` to what init and the proxy enforce, and from their findings to the verdict.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::LazyLock;
 
 use super::Daemon;
@@ -18,12 +17,6 @@ const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "
 /// start-up script may take for its own.
 const STEERING_PREFIXES: &[&str] =
     &["R_", "_R_", "LD_", "BASH", "SHELL", "PATH", "ENV", "HOME", "GCONV_", "JAVA_", "SED", "IFS", "PS4"];
-
-/// The library behind `stdbuf`, which makes C's standard output line-buffered.
-static STDBUF: LazyLock<Option<&str>> = LazyLock::new(|| {
-    let places = ["/usr/libexec/coreutils/libstdbuf.so", "/usr/lib/coreutils/libstdbuf.so"];
-    places.into_iter().find(|path| Path::new(path).is_file())
-});
 
 /// Yama lets init read only its descendants, and a process that asks for it. A warm worker's children are neither.
 static YAMA: LazyLock<bool> = LazyLock::new(|| {
@@ -91,11 +84,6 @@ impl Plan {
             if self.is_lenient(budget) || !definition.budget.lenient {
                 variables
                     .extend(definition.budget.env.iter().map(|(name, value)| (name.as_str(), value.clone())));
-            }
-            let by_line =
-                definition.budget.line_buffered && definition.root.is_none() && self.request.cases.is_none();
-            if let Some(library) = STDBUF.filter(|_| by_line) {
-                variables.extend([("LD_PRELOAD", library.into()), ("_STDBUF_O", "L".into())]);
             }
         }
         for (name, value) in variables {

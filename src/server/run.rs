@@ -145,9 +145,6 @@ impl<'a> Program<'a> {
         if let Some(refusal) = plan.refuse_imports(daemon) {
             return Ok(Err(refusal.into()));
         }
-        if let Some(runtime) = plan.runtime {
-            daemon.prepared.start_once(daemon, runtime);
-        }
         let mut variables = Variables::default();
         let (mut source_path, mut build) = (None, None);
         if let Some(source) = &source {
@@ -169,19 +166,23 @@ impl<'a> Program<'a> {
             |source| variables.expand(&source.runtime.definition.run),
         );
         argv.extend(request.args.iter().cloned());
-        let mut env = variables.environment(&request.env);
+        let mut env = variables.unbuffered(request.cases.is_none()).environment(&request.env);
         if plan.buffers_output() {
             env.retain(|variable| !variable.starts_with("PYTHONUNBUFFERED="));
         }
         let exec = Exec {
             argv,
             env,
+            stack_bytes: plan.runtime.and_then(|runtime| runtime.stack_bytes(plan.bounds.memory_mb)),
             cwd: std::path::Path::new(WORKSPACE)
                 .join(request.cwd.as_deref().unwrap_or_default())
                 .to_string_lossy()
                 .into(),
         };
         let zygote = plan.choose_zygote(daemon).await;
+        if zygote.is_none() && build.is_none() {
+            daemon.prepared.start(daemon, plan, true);
+        }
         Ok(Ok(Self { daemon, plan, exec, source_path, inputs: OnceCell::new(), build, zygote }))
     }
 
@@ -251,8 +252,13 @@ impl<'a> Program<'a> {
         self.judge(outcome, warm, handed_over - since)
     }
 
-    pub fn judge(&self, outcome: Outcome, warm: bool, queued: Duration) -> Result<RunResult, ErrorReply> {
+    pub fn judge(&self, mut outcome: Outcome, warm: bool, queued: Duration) -> Result<RunResult, ErrorReply> {
         let (daemon, plan) = (self.daemon, self.plan);
+        if outcome.status.is_some_and(|status| !status.success())
+            && plan.runtime.is_some_and(|runtime| runtime.reports_full_heap(&outcome.stderr.kept))
+        {
+            outcome.cause.get_or_insert(Cause::Memory);
+        }
         let exec_errno = outcome
             .ended
             .as_ref()

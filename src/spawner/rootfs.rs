@@ -1,5 +1,6 @@
 //! The read-only roots, assembled once. A spawner keeps each as a mount namespace, and a jail starts from a copy.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -8,12 +9,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Uid, chdir, chown, pivot_root};
 
 use crate::jail::scratch::{PLACES, make_mount_point, parked};
 use crate::jail::{HOME, PREPARED, SUPPORT, USER_ID};
-use crate::runtime::command::CORES;
-use crate::runtime::{Root, SUPPORT_FILES};
+use crate::runtime::command::VISIBLE_CORES;
+use crate::runtime::{NOT_FROM_IMAGE, Root, SUPPORT_FILES};
 use crate::sys::misc::restrict_mounts;
 
 /// Covered in the keeper's own mount namespace. Every host has it, and nothing is ever mounted from it.
@@ -22,8 +24,6 @@ const NONE: Option<&str> = None;
 const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
 
 const FROM_HOST: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
-/// Top-level folders of an operator's image that a jail makes for itself or goes without.
-const NOT_FROM_IMAGE: [&str; 9] = ["dev", "etc", "home", "proc", "root", "run", "sandbox", "sys", "tmp"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// What runtimes need of the host's /etc; a `*` ends a prefix. Only what everybody may read is copied.
 const HOST_ETC: &[&str] = &[
@@ -45,8 +45,6 @@ const HOST_ETC: &[&str] = &[
     "ssl/certs",
     "ssl/openssl.cnf",
 ];
-/// On a larger host, the C library is told of this many cores, so that a pool sized by them fits the pids limit.
-const VISIBLE_CORES: usize = 8;
 
 fn staged(index: usize) -> PathBuf {
     Path::new(STAGE).join(index.to_string())
@@ -60,7 +58,8 @@ fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
 /// The targets of `root`'s mounts that scratch space would cover.
 pub fn late_mounts(root: &Root) -> Vec<PathBuf> {
     let covered = |target: &&PathBuf| PLACES.iter().any(|(_, place)| target.starts_with(place));
-    root.mounts.iter().map(|mount| mount.target()).filter(covered).cloned().collect()
+    let targets: BTreeSet<_> = root.mounts.iter().map(|mount| mount.target()).filter(covered).collect();
+    targets.into_iter().cloned().collect()
 }
 
 /// In the keeper: builds every root on the stage. Returns the writable side of the `prepared` folder.
@@ -92,13 +91,11 @@ fn fill(top: &Path, root: &Root, prepared: &Path) -> Result<()> {
     }
     let base = root.image.as_deref().unwrap_or("/".as_ref());
     for entry in fs::read_dir(base).with_context(|| format!("cannot list {}", base.display()))? {
-        let (entry, among) = (entry?, |names: &[&str], name| names.iter().any(|known| name == *known));
+        let entry = entry?;
         let name = entry.file_name();
-        if if root.image.is_some() {
-            among(&NOT_FROM_IMAGE, name.clone())
-        } else {
-            !among(&FROM_HOST, name.clone())
-        } {
+        let among = |names: &[&str]| names.iter().any(|known| name == *known);
+        let wanted = if root.image.is_some() { !among(&NOT_FROM_IMAGE) } else { among(&FROM_HOST) };
+        if !wanted {
             continue;
         }
         if entry.file_type()?.is_symlink() {
@@ -122,8 +119,8 @@ fn fill(top: &Path, root: &Root, prepared: &Path) -> Result<()> {
     for (name, target) in links {
         symlink(target, top.join("dev").join(name))?;
     }
-    if *CORES > VISIBLE_CORES {
-        write(&top.join("sys/devices/system/cpu/online"), &format!("0-{}\n", VISIBLE_CORES - 1))?;
+    if let Some(cores) = *VISIBLE_CORES {
+        write(&top.join("sys/devices/system/cpu/online"), &format!("0-{}\n", cores - 1))?;
     }
 
     for (name, content) in SUPPORT_FILES {
@@ -131,7 +128,10 @@ fn fill(top: &Path, root: &Root, prepared: &Path) -> Result<()> {
     }
     bind(prepared, &under(top, PREPARED), false)?;
     let late = late_mounts(root);
-    for mount in &root.mounts {
+    // A folder goes before whatever is mounted inside it.
+    let mut mounts: Vec<_> = root.mounts.iter().collect();
+    mounts.sort_by_key(|mount| mount.target());
+    for mount in mounts {
         let target =
             late.iter().position(|target| target == mount.target()).map_or(mount.target().clone(), parked);
         bind(&mount.source, &inside(top, &target)?, false)?;
@@ -145,6 +145,11 @@ fn inside(top: &Path, target: &Path) -> Result<PathBuf> {
     let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok()).unwrap_or(top);
     let contained = existing.canonicalize().is_ok_and(|real| real.starts_with(top));
     anyhow::ensure!(contained, "the mount target {} lies behind an absolute link", target.display());
+    anyhow::ensure!(
+        existing == path || !statvfs(existing)?.flags().contains(FsFlags::ST_RDONLY),
+        "the mount target {} lies in a read-only folder of the jail; create it there, or use one such as /data",
+        target.display()
+    );
     Ok(path)
 }
 

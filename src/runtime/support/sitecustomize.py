@@ -27,6 +27,8 @@ class PyplotWatcher:
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name == "matplotlib.font_manager":
+            load("fonts")["seed"]()
         if name != "matplotlib.pyplot":
             return None
         others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not cls)

@@ -159,6 +159,7 @@ fn notebook(runtime: &'static Runtime, lease: &mut Lease) -> Result<Exec, ErrorR
     let variables = Variables::new(runtime, &lease.session.bounds)
         .with("source", format!("{SUPPORT}/python/notebook.py"));
     Ok(Exec {
+        stack_bytes: None,
         argv: variables.expand(&runtime.definition.run),
         env: variables.environment(&lease.session.env),
         cwd: WORKSPACE.into(),
