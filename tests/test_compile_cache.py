@@ -21,7 +21,7 @@ memory_mb = 128
 [runtimes.toy]
 source = "main.toy"
 prepare = ["sh", "-c", "echo ready {optimize} >{build}/note"]
-compile = ["sh", "-ec", "od -An -N8 -tx8 /dev/urandom >{build}/stamp; . ./{source}", "{build}", "{prepared}", "{optimize}"]
+compile = ["sh", "-ec", "od -An -N8 -tx8 /dev/urandom >{build}/stamp; . ./{source}", "{build}", "{prepared}"]
 optimize = ["fast"]
 run = ["sh", "-c", 'cat {build}/stamp; eval "$1"', "{build}"]
 """

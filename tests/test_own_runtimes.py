@@ -175,7 +175,9 @@ ln -s /usr/bin/python3 root/root/tools/bin/python3
 def test_a_root_file_system(debian, tmp_path):
     (tmp_path / "rows").write_text("1,2")
     config = f"""
-runtimes.image = {{ base = "python", root = "{debian}", mounts = [{{ source = "{tmp_path}/rows", target = "/data/r" }}] }}
+runtimes.image.base = "python"
+runtimes.image.root = "{debian}"
+runtimes.image.mounts = [{{ source = "{tmp_path}/rows", target = "/data/r" }}]
 runtimes.image-sh = {{ base = "sh", root = "{debian}" }}
 runtimes.image-env = {{ base = "python", root = "{debian}", prefix = "/root/tools" }}
 """
