@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from front_ends import parse_lines, write_lines
-from harness import PATIENCE, REPO, nscell
+from harness import PATIENCE, REPO, Daemon, nscell
 
 TEST = "def check(candidate):\n    assert candidate(2) == 4, 'not doubled'\n"
 RIGHT, WRONG = "    return 2 * n\n", "    return n\n"
@@ -177,6 +177,18 @@ def test_what_we_cannot_judge_is_counted_apart(grade):
     assert (done.returncode, score["pass@1"], score["not_judged"]) == (125, 1, 1)
     assert [result["passed"] for result in done.results] == [True, None]
     assert "kotlin" in done.stderr
+
+
+def test_a_broken_runtime_does_not_score_zero(tmp_path):
+    fixtures = REPO / "tests/fixtures/resume-1"
+    args = [fixtures / "samples.jsonl", "--problems", fixtures / "problems.jsonl", "--timeout", PATIENCE, "--json"]
+    args += ["-o", tmp_path / "out", "--resume"]
+    with Daemon('[runtimes.python.env]\nPYTHONHOME = "/nowhere"') as broken:
+        done = nscell("eval", "--socket", broken.socket, *args)
+    score = json.loads(done.stdout)
+    assert (done.returncode, score["not_judged"], "pass@1" in score) == (125, 4, False)
+    with Daemon() as mended:
+        assert json.loads(nscell("eval", "--socket", mended.socket, *args).stdout)["pass@1"] == 0.75
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use futures_util::future::join_all;
 
 use crate::Error;
 use crate::batch::input::Input;
@@ -17,8 +18,9 @@ use crate::batch::object::Object;
 use crate::batch::pipeline::Task;
 use crate::batch::records::Place;
 use crate::batch::results;
-use crate::protocol::{Limits, RunRequest, Status};
+use crate::protocol::{Limits, RunRequest};
 use problems::{Problem, Problems};
+use verdict::Verdict;
 
 /// mxeval's time for a compiler.
 const COMPILE_MS: u64 = 100_000;
@@ -102,17 +104,30 @@ impl Grader {
             output_bytes: within(OUTPUT_BYTES, info.ceilings.output_bytes),
             ..Limits::default()
         };
-        let mut unavailable = BTreeMap::new();
-        let needs_lodash =
-            |problem: &Arc<Problem>| problem.language == "javascript" && problem.tests.contains("lodash");
-        if survey.attempted.iter().any(needs_lodash) {
-            let probe = link.run(&RunRequest::code("javascript", "require('lodash')")).await;
-            if probe.is_ok_and(|probe| probe.status == Status::Error) {
-                unavailable.insert("javascript".into(), "its tests need lodash; install node-lodash".into());
-            }
-        }
         let secret = getrandom::u64().map_err(|error| anyhow!("no random numbers: {error}"))?;
-        Ok(Arc::new(Self { link, wall_ms, limits, proof: format!("/sandbox/{secret:016x}"), unavailable }))
+        let proof = format!("/sandbox/{secret:016x}");
+        let mut grader = Self { link, wall_ms, limits, proof, unavailable: BTreeMap::new() };
+        let mut languages = BTreeMap::<&str, bool>::new();
+        for problem in &survey.attempted {
+            *languages.entry(&problem.language).or_default() |=
+                problem.language == "javascript" && problem.tests.contains("lodash");
+        }
+        let probes = languages.into_iter().map(|(language, lodash)| grader.probe(language, lodash));
+        grader.unavailable = join_all(probes).await.into_iter().flatten().collect();
+        Ok(Arc::new(grader))
+    }
+
+    /// The language and a cause, if even a trivial program fails: every sample would, through no fault of its own.
+    /// An error is left for the samples to meet, since it may pass.
+    async fn probe(&self, language: &str, needs_lodash: bool) -> Option<(String, String)> {
+        let (solution, tests) = program::trivial(language, needs_lodash);
+        let run = self.link.run(&self.request(language, solution, tests, None).ok()?).await.ok()?;
+        let cause = match verdict::judge(&run) {
+            (Verdict::Passed, _) => return None,
+            (Verdict::Failed, _) if needs_lodash => "its tests need lodash; install node-lodash".into(),
+            (_, words) => format!("even an empty program does not pass on this host ({words})"),
+        };
+        Some((language.into(), cause))
     }
 
     pub fn task(self: Arc<Self>, sample: Sample) -> Task {
@@ -129,31 +144,35 @@ impl Grader {
         ]);
         let (place, bytes) = (sample.place, sample.fields.text().len() + problem.tests.len());
         let work = async move {
-            let run = match self.request(&sample, wall_ms) {
+            let Problem { id, language, tests, .. } = &*sample.problem;
+            let run = match self.request(language, &sample.solution, tests, Some(wall_ms)) {
                 Ok(request) => match self.link.run(&request).await {
                     Ok(run) => Ok(run),
                     Err(Error::Reply(error)) => Err(error.message),
                     Err(error) => return Err(error),
                 },
-                Err(cause) => {
-                    Err(format!("{} is in {}: {cause}", sample.problem.id, sample.problem.language))
-                }
+                Err(cause) => Err(format!("{id} is in {language}: {cause}")),
             };
             Ok(verdict::result_line(&sample.fields, run))
         };
         Task { place, key, bytes, work: Box::pin(work) }
     }
 
-    fn request(&self, sample: &Sample, wall_ms: u64) -> Result<RunRequest, String> {
-        let Problem { language, tests, .. } = &*sample.problem;
+    fn request(
+        &self,
+        language: &str,
+        solution: &str,
+        tests: &str,
+        wall_ms: Option<u64>,
+    ) -> Result<RunRequest, String> {
         if let Some(cause) = self.unavailable.get(language) {
             return Err(cause.clone());
         }
         Ok(RunRequest {
             outputs: Some(vec![self.proof.clone()]),
             optimize: Some(false),
-            limits: Limits { wall_ms: Some(wall_ms), ..self.limits },
-            ..RunRequest::code(language, program::build(language, &sample.solution, tests, &self.proof)?)
+            limits: Limits { wall_ms, ..self.limits },
+            ..RunRequest::code(language, program::build(language, solution, tests, &self.proof)?)
         })
     }
 }

@@ -57,6 +57,17 @@ pub fn build(language: &str, solution: &str, tests: &str, proof: &str) -> Result
     })
 }
 
+/// A solution and tests that cannot fail where the language's toolchain works.
+pub fn trivial(language: &str, needs_lodash: bool) -> (&'static str, &'static str) {
+    match language {
+        "javascript" if needs_lodash => ("", "require('lodash')"),
+        "cpp" => ("", "int main() {}"),
+        "go" => ("package main\n", "func main() {}"),
+        "java" => ("", "class Main { public static void main(String[] args) {} }"),
+        _ => ("", ""),
+    }
+}
+
 /// As under human-eval: not `__main__`, no input, output dropped, and the verdict stands once the tests end.
 ///
 /// The source keeps its line breaks, because the daemon picks a zygote by `import` lines.

@@ -55,7 +55,7 @@ pub fn result_line(sample: &Object, run: Result<RunResult, String>) -> Object {
         .with("peak_memory_bytes", run.peak_memory_bytes)
 }
 
-fn judge(run: &RunResult) -> (Verdict, String) {
+pub fn judge(run: &RunResult) -> (Verdict, String) {
     let message = run.message.as_deref().unwrap_or_default();
     let failed = |verdict, detail: &str| {
         (verdict, "failed: ".chars().chain(detail.chars().take(MOST_DETAIL_CHARS)).collect())
