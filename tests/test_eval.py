@@ -91,12 +91,24 @@ def test_a_python_sample_passes_only_if_its_tests_ran_to_their_end(grade):
     assert [result["completion"] for result in done.results] == list(PYTHON)
 
 
+@pytest.mark.host_only
 def test_human_eval_gets_three_seconds_and_others_ten(grade):
     slow = RIGHT + "import time; time.sleep(4)"
     done = grade(
         [sample(slow), sample(slow, "MBPP/1")], [problem(), problem("MBPP/1", language="python")], timeout=None
     )
     assert [result["result"] for result in done.results] == ["timed out", "passed"]
+
+
+def test_a_human_eval_score_does_not_depend_on_the_hosts_packages(grade):
+    imports = ["from decimal import Decimal", "import numpy.linalg", "import pandas"]
+    samples = [sample(RIGHT + line) for line in imports] + [sample(RIGHT + imports[-1], "own/0")]
+    problems = [problem(), problem("own/0")]
+    done = grade(samples, problems)
+    assert verdicts(done) == ["passed", "passed", "failed", "passed"]
+    assert done.results[2]["result"] == "failed: No module named 'pandas'"
+    assert "other settings" in grade(samples, problems, "--all-packages", "--resume").stderr
+    assert verdicts(grade(samples, problems, "--all-packages", "--overwrite")) == ["passed"] * 4
 
 
 def test_mbpp_and_whole_solutions(grade):
@@ -155,6 +167,7 @@ MBXP = {
 }
 
 
+@pytest.mark.toolchains
 @pytest.mark.parametrize("language", MBXP)
 def test_mbxp(daemon, grade, language):
     if language not in [runtime["name"] for runtime in daemon.result("info", versions=False)["runtimes"]]:

@@ -36,6 +36,9 @@ pub struct Args {
     /// MiB of memory for each sample [default: the daemon's]
     #[arg(long, value_name = "MB", value_parser = clap::value_parser!(u64).range(1..))]
     memory: Option<u64>,
+    /// Let HumanEval samples import all of the host's Python packages, not only numpy
+    #[arg(long)]
+    all_packages: bool,
     /// Where the results go [default: SAMPLES_results.jsonl]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
@@ -78,7 +81,7 @@ pub async fn main(args: Args) -> Result<ExitCode> {
     let link = Link::new(args.connect.clone(), args.connect.or_private().await?).await?;
     let mut score = Score::new(problems.clone());
     let grading = async {
-        let grader = Grader::new(link.clone(), &survey, args.wall_ms, args.memory).await?;
+        let grader = Grader::new(link.clone(), &survey, args.wall_ms, args.memory, args.all_packages).await?;
         let inputs: Vec<_> = problem_files.iter().chain([&input]).collect();
         let results = Results::open(&output, args.existing, &inputs, Score::is_final)?;
         let pipeline =

@@ -20,6 +20,7 @@ use crate::batch::records::Place;
 use crate::batch::results;
 use crate::protocol::{Limits, RunRequest};
 use problems::{Problem, Problems};
+use program::Code;
 use verdict::Verdict;
 
 /// mxeval's time for a compiler.
@@ -76,6 +77,7 @@ pub struct Grader {
     wall_ms: Option<u64>,
     /// The limits that all samples share.
     limits: Limits,
+    all_packages: bool,
     proof: String,
     /// Languages that cannot be graded here, and why.
     unavailable: BTreeMap<String, String>,
@@ -87,6 +89,7 @@ impl Grader {
         survey: &Survey,
         wall_ms: Option<u64>,
         memory_mb: Option<u64>,
+        all_packages: bool,
     ) -> Result<Arc<Self>> {
         let info = link.daemon().await?.info;
         for (flag, asked, ceiling, unit) in [
@@ -106,7 +109,7 @@ impl Grader {
         };
         let secret = getrandom::u64().map_err(|error| anyhow!("no random numbers: {error}"))?;
         let proof = format!("/sandbox/{secret:016x}");
-        let mut grader = Self { link, wall_ms, limits, proof, unavailable: BTreeMap::new() };
+        let mut grader = Self { link, wall_ms, limits, all_packages, proof, unavailable: BTreeMap::new() };
         let mut languages = BTreeMap::<&str, bool>::new();
         for problem in &survey.attempted {
             *languages.entry(&problem.language).or_default() |=
@@ -121,7 +124,8 @@ impl Grader {
     /// An error is left for the samples to meet, since it may pass.
     async fn probe(&self, language: &str, needs_lodash: bool) -> Option<(String, String)> {
         let (solution, tests) = program::trivial(language, needs_lodash);
-        let run = self.link.run(&self.request(language, solution, tests, None).ok()?).await.ok()?;
+        let code = Code { language, solution, tests, hide_packages: false };
+        let run = self.link.run(&self.request(&code, None).ok()?).await.ok()?;
         let cause = match verdict::judge(&run) {
             (Verdict::Passed, _) => return None,
             (Verdict::Failed, _) if needs_lodash => "its tests need lodash; install node-lodash".into(),
@@ -133,19 +137,22 @@ impl Grader {
     pub fn task(self: Arc<Self>, sample: Sample) -> Task {
         let problem = &sample.problem;
         let wall_ms = self.wall_ms.unwrap_or(if problem.is_human_eval { 3_000 } else { 10_000 });
-        let limits = format!("{wall_ms} ms, {} MiB", self.limits.memory_mb.unwrap_or(0));
+        let packages = if self.all_packages { ", all packages" } else { "" };
+        let settings = format!("{wall_ms} ms, {} MiB{packages}", self.limits.memory_mb.unwrap_or(0));
         let key = results::key(&[
             "eval",
             sample.fields.text(),
             &problem.language,
             &problem.prompt,
             &problem.tests,
-            &limits,
+            &settings,
         ]);
         let (place, bytes) = (sample.place, sample.fields.text().len() + problem.tests.len());
         let work = async move {
             let Problem { id, language, tests, .. } = &*sample.problem;
-            let run = match self.request(language, &sample.solution, tests, Some(wall_ms)) {
+            let hide_packages = !self.all_packages && id.starts_with("HumanEval/");
+            let code = Code { language, solution: &sample.solution, tests, hide_packages };
+            let run = match self.request(&code, Some(wall_ms)) {
                 Ok(request) => match self.link.run(&request).await {
                     Ok(run) => Ok(run),
                     Err(Error::Reply(error)) => Err(error.message),
@@ -158,13 +165,8 @@ impl Grader {
         Task { place, key, bytes, work: Box::pin(work) }
     }
 
-    fn request(
-        &self,
-        language: &str,
-        solution: &str,
-        tests: &str,
-        wall_ms: Option<u64>,
-    ) -> Result<RunRequest, String> {
+    fn request(&self, code: &Code, wall_ms: Option<u64>) -> Result<RunRequest, String> {
+        let language = code.language;
         if let Some(cause) = self.unavailable.get(language) {
             return Err(cause.clone());
         }
@@ -172,7 +174,7 @@ impl Grader {
             outputs: Some(vec![self.proof.clone()]),
             optimize: Some(false),
             limits: Limits { wall_ms, ..self.limits },
-            ..RunRequest::code(language, program::build(language, solution, tests, &self.proof)?)
+            ..RunRequest::code(language, program::build(code, &self.proof)?)
         })
     }
 }

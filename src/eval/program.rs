@@ -9,8 +9,26 @@ use regex::Regex;
 /// In a failed Python sample's stderr, the exception's text follows this.
 pub const EXCEPTION_FOLLOWS: char = '\x1e';
 
+/// Leaves the packages that a fresh install of human-eval has. Samples often end in stray imports,
+/// so without this a score would depend on what the host happens to have installed.
+const HIDE_PACKAGES: &str = r#"
+    class Hide:
+        def find_spec(name, path=None, target=None):
+            if not (path or name == "numpy" or name[0] == "_" or name in getattr(sys, "stdlib_module_names", [name])):
+                raise ModuleNotFoundError("No module named %r" % name, name=name)
+    sys.meta_path.insert(0, Hide)"#;
+
+pub struct Code<'a> {
+    pub language: &'a str,
+    pub solution: &'a str,
+    pub tests: &'a str,
+    /// For Python: whether only the standard library and numpy can be imported.
+    pub hide_packages: bool,
+}
+
 /// `proof` is the file's absolute path, in characters that need no escaping.
-pub fn build(language: &str, solution: &str, tests: &str, proof: &str) -> Result<String, String> {
+pub fn build(code: &Code, proof: &str) -> Result<String, String> {
+    let Code { language, solution, tests, hide_packages } = *code;
     macro_rules! find {
         ($pattern:literal, $text:expr) => {{
             static PATTERN: LazyLock<Regex> = LazyLock::new(|| Regex::new($pattern).expect("it is constant"));
@@ -22,7 +40,7 @@ pub fn build(language: &str, solution: &str, tests: &str, proof: &str) -> Result
     }
     let no_main = || "its tests have no main function".to_owned();
     Ok(match language {
-        "python" => python(&format!("{solution}{tests}"), proof),
+        "python" => python(&format!("{solution}{tests}"), proof, hide_packages),
         // `eval` reaches `require` without a declaration of its type.
         "javascript" | "typescript" => {
             format!("{solution}{tests}\n;eval('require')('fs').writeFileSync('{proof}', '');\n")
@@ -71,13 +89,19 @@ pub fn trivial(language: &str, needs_lodash: bool) -> (&'static str, &'static st
 /// As under human-eval: not `__main__`, no input, output dropped, and the verdict stands once the tests end.
 ///
 /// The source keeps its line breaks, because the daemon picks a zygote by `import` lines.
-fn python(source: &str, proof: &str) -> String {
-    let source = source.replace('\\', r"\\").replace('"', "\\\"").replace('\r', r"\r").replace('\0', r"\x00");
+fn python(source: &str, proof: &str, hide_packages: bool) -> String {
+    let mut source =
+        source.replace('\\', r"\\").replace('"', "\\\"").replace('\r', r"\r").replace('\0', r"\x00");
+    let hide = if hide_packages { HIDE_PACKAGES } else { "" };
+    if hide_packages {
+        // What a zygote has loaded cannot be hidden, so the daemon must see no import.
+        source = source.replace("import", r"\x69mport").replace("from", r"\x66rom");
+    }
     format!(
         r#"def grade(source):
     import sys
     from posix import O_CREAT, _exit, open as create, write
-    sys.stdin.close()
+    sys.stdin.close(){hide}
     sys.stdout = sys.stderr = open("/dev/null", "w", encoding="utf-8", errors="replace")
     try:
         exec(source, {{}})
