@@ -72,6 +72,7 @@ BAD_LINES = [
 ]
 
 
+@pytest.mark.host_only
 def test_a_bad_line_gets_its_number_and_cause_and_the_rest_still_run(batch, tmp_path):
     good = json.dumps(echo("fine")).encode()
     (tmp_path / "in").write_bytes(b"".join(good + b"\n\n" + bad + b"\n" for bad, _, _ in BAD_LINES) + good)

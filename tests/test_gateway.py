@@ -36,7 +36,7 @@ def test_run_code(gateway):
         ("b'x' * (1 << 30)", {"memory_limit_MB": 64}, ("Failed", "Finished", 137)),
         ("while True: pass", {"run_timeout": 0.25}, ("Failed", "TimeLimitExceeded", None)),
         (" \n", {"stdin": None, "memory_limit_MB": -1}, ("Success", "Finished", 0)),
-        ("", {"language": "nodejs"}, ("Success", "Finished", 0)),
+        pytest.param("", {"language": "nodejs"}, ("Success", "Finished", 0), marks=pytest.mark.toolchains),
         ("pass", {"memory_limit_MB": 1 << 40, "run_timeout": 1e300}, ("Success", "Finished", 0)),
     ],
 )
@@ -45,6 +45,7 @@ def test_verdicts(gateway, code, fields, expected):
     assert (reply["status"], reply["run_result"]["status"], reply["run_result"]["return_code"]) == expected
 
 
+@pytest.mark.toolchains
 def test_compiling(gateway):
     built = gateway.run_code("int main() {}", "cpp")
     assert (built["status"], built["compile_result"]["return_code"]) == ("Success", 0)
@@ -152,6 +153,7 @@ def test_a_web_page_cannot_drive_it(gateway, path):
         assert gateway.request(path, HELLO, headers)[0] == status
 
 
+@pytest.mark.host_only
 def test_large_bodies_and_slow_clients_are_bounded(gateway):
     head = b"POST /run_code HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     cases = [

@@ -1,0 +1,50 @@
+"""The gateway as its unit runs it."""
+
+import json
+import re
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+from guest import SERVICE, install, sh, show
+from harness import PATIENCE
+
+SETTINGS = Path("/etc/nscell/gateway.env")
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    if not SERVICE.socket.exists():
+        install()
+    yield
+    sh("systemctl stop nscell-gateway")
+    SETTINGS.unlink(missing_ok=True)
+    assert show("nscell-gateway", "Result") == "success"
+
+
+def run_code(url):
+    body = json.dumps({"language": "python", "code": "print(6 * 7)", "run_timeout": PATIENCE}).encode()
+    request = urllib.request.Request(f"{url}/run_code", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=2 * PATIENCE) as answer:
+        return json.load(answer)["run_result"]["stdout"]
+
+
+def test_it_serves_without_privilege_and_outlives_the_daemon():
+    sh("systemctl start nscell-gateway")
+    pid = show("nscell-gateway", "MainPID")
+    status = dict(re.findall(r"(\w+):\s+(\w+)", Path(f"/proc/{pid}/status").read_text()))
+    assert status["Uid"] != "0" and (status["CapBnd"], status["NoNewPrivs"]) == ("0" * 16, "1")
+    assert run_code("http://127.0.0.1:8080") == "42\n"
+    sh("systemctl restart nscell")
+    assert run_code("http://127.0.0.1:8080") == "42\n"
+    assert show("nscell-gateway", "MainPID") == pid
+
+
+def test_its_address_and_token_come_from_a_file_that_only_root_can_read():
+    SETTINGS.touch(0o600)
+    SETTINGS.write_text("LISTEN=0.0.0.0:8081\nNSCELL_GATEWAY_TOKEN=0123456789abcdef\n")
+    sh("systemctl start nscell-gateway")
+    assert run_code("http://127.0.0.1:8081/0123456789abcdef") == "42\n"
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        run_code("http://127.0.0.1:8081")
