@@ -21,7 +21,9 @@ import ray
 from harness import PATIENCE, Daemon, wait_until
 from harness import nscell as command
 
-ADDRESS = "127.0.0.1:6379"
+# Given 127.0.0.1, Ray would look for the host's outside address instead.
+HEAD, WORKER = "127.0.0.2", "127.0.0.3"
+ADDRESS = f"{HEAD}:6379"
 PROBLEMS = [
     {
         "task_id": f"HumanEval/{n}",
@@ -39,10 +41,10 @@ def alive():
 
 
 class Node:
-    def __init__(self, daemon, *flags):
+    def __init__(self, daemon, address, *flags):
         self.daemon = daemon
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", *flags]
-        start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000", "--disable-usage-stats"]
+        start += [f"--node-ip-address={address}", "--object-store-memory=100000000", "--disable-usage-stats"]
         env = os.environ | {"NSCELL_SOCKET": str(daemon.socket)}
         self.process = subprocess.Popen(start, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
 
@@ -55,9 +57,10 @@ class Node:
             self.process.wait(PATIENCE)
 
 
-def head_listens():
+def head_listens(head):
+    assert head.process.poll() is None
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", 6379)) == 0
+        return probe.connect_ex((HEAD, 6379)) == 0
 
 
 @pytest.fixture(scope="module")
@@ -66,14 +69,15 @@ def nodes():
     with contextlib.ExitStack() as stack:
         scratch = tempfile.mkdtemp(prefix="ray-")
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        head = Node(stack.enter_context(Daemon()), "--head", "--include-dashboard=false", f"--temp-dir={scratch}")
+        head = Node(stack.enter_context(Daemon()), HEAD, "--head", "--include-dashboard=false", f"--temp-dir={scratch}")
         stack.callback(head.kill)
-        wait_until(head_listens, "Ray's head listens")
-        worker = Node(stack.enter_context(Daemon()), f"--address={ADDRESS}")
+        wait_until(lambda: head_listens(head), "Ray's head listens")
+        worker = Node(stack.enter_context(Daemon()), WORKER, f"--address={ADDRESS}")
         stack.callback(worker.kill)
-        ray.init(ADDRESS, _node_ip_address="127.0.0.1", log_to_driver=False)
+        ray.init(ADDRESS, _node_ip_address=HEAD, log_to_driver=False)
         stack.callback(ray.shutdown)
-        wait_until(lambda: alive() == 2, "both nodes are up")
+        wait_until(lambda: alive() == 2 or worker.process.poll() is not None, "both nodes are up")
+        assert alive() == 2
         yield head, worker
 
 

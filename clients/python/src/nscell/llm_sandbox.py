@@ -1,10 +1,11 @@
 """A back end for llm-sandbox. Importing this module registers it: `SandboxSession(backend="nscell")`."""
 
 import copy
-import errno
+import io
 import os
 import posixpath
 import secrets
+import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -121,18 +122,29 @@ class NscellSession(BaseSession):
         try:
             self._session.download(src, dest, max_bytes=MAX_READ_BYTES)
         except IsADirectoryError:
-            self._extract_archive_safely(self.get_archive(src)[0], dest)
+            self._copy_folder_out(posixpath.normpath(src), Path(dest))
 
     def get_archive(self, path: str) -> tuple[bytes, dict[str, Any]]:
-        """`path` as a tar archive: the form in which llm-sandbox takes figures and folders."""
-        folder, name = posixpath.split(posixpath.normpath(posixpath.join(self.config.workdir, path)))
-        most = self._client.info(versions=False)["ceilings"]["output_bytes"]
-        packed = self._session.run(argv=["tar", "-cC", folder, "--", name], outputs=[], limits={"output_bytes": most})
-        if packed.stdout_truncated:
-            raise OSError(errno.EFBIG, f"The archive is larger than {most} bytes; copy its files one by one", path)
-        if not packed.ok:
-            raise OSError(with_reason(packed.stderr, packed))
-        return packed.stdout_bytes, {"name": name, "size": len(packed.stdout_bytes)}
+        """One file as a tar archive: the form in which llm-sandbox takes figures."""
+        data = self._session.read(posixpath.join(self.config.workdir, path), max_bytes=MAX_READ_BYTES)
+        member, packed = tarfile.TarInfo(posixpath.basename(path)), io.BytesIO()
+        member.size = len(data)
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            archive.addfile(member, io.BytesIO(data))
+        return packed.getvalue(), {"name": member.name, "size": member.size}
+
+    def _copy_folder_out(self, folder: str, dest: Path) -> None:
+        """Its regular files, into a folder of its name under `dest`, as with a container."""
+        listing = self._session.run(argv=["find", "-type", "f", "-printf", "%P\\0"], cwd=folder, outputs=[])
+        if not listing.ok or listing.stdout_truncated:
+            raise OSError(f"cannot list {folder}: {listing.stderr or listing.message or 'it has too many files'}")
+        room = MAX_READ_BYTES
+        for name in listing.stdout.split("\0")[:-1]:
+            # Any process of the session could have written into this list.
+            target = dest / posixpath.basename(folder) / self._validate_container_path(name).lstrip("/")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._session.download(posixpath.join(folder, name), target, max_bytes=room)
+            room -= target.stat().st_size
 
     @property
     def _session(self) -> Session:

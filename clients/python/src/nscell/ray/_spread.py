@@ -61,6 +61,7 @@ def _on_node(work: Callable[[Any, Any], R], chunk: Any, shared: Any) -> R | _Ref
 
 
 def _cpus(unfit: dict[str, str]) -> int:
+    """The CPUs of the nodes that can do the work. It is an error if all nodes have been left out."""
     nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
     cpus = sum(node["Resources"].get("CPU", 0) for node in nodes if node["Alive"] and node["NodeID"] not in unfit)
     if unfit and not cpus:
@@ -90,20 +91,18 @@ def spread(work: Callable[[T, Any], R], chunks: Iterator[T], shared: object) -> 
             if job.value.node not in unfit:
                 logger.warning("leaving out Ray node %s: %s", job.value.node, job.value.cause)
             unfit[job.value.node] = job.value.cause
+            _cpus(unfit)
             job.task = submit(job.chunk)
 
-    try:
-        while True:
-            room = max(CHUNKS_PER_CPU * _cpus(unfit) - len(jobs), 0)
-            jobs.extend(_Job(chunk, submit(chunk)) for chunk in itertools.islice(chunks, room))
-            if not jobs:
-                return
-            waiting = {job.task: job for job in jobs if not job.done}
-            for task in ray.wait(list(waiting), timeout=2)[0]:
-                collect(waiting[task])
-            while jobs and jobs[0].done:
-                yield jobs.popleft().value
-    finally:
-        for job in jobs:
-            if not job.done and ray.is_initialized():
-                ray.cancel(job.task)
+    # A caller that stops early leaves these few jobs to finish: `ray.cancel` can abort the driver's whole process
+    # when it races with a task's end.
+    while True:
+        room = max(CHUNKS_PER_CPU * _cpus(unfit) - len(jobs), 0)
+        jobs.extend(_Job(chunk, submit(chunk)) for chunk in itertools.islice(chunks, room))
+        if not jobs:
+            return
+        waiting = {job.task: job for job in jobs if not job.done}
+        for task in ray.wait(list(waiting), timeout=2)[0]:
+            collect(waiting[task])
+        while jobs and jobs[0].done:
+            yield jobs.popleft().value
