@@ -1,3 +1,5 @@
+import re
+
 from crewai import Agent, BaseLLM, Crew, Task
 from crewai.tools import BaseTool
 from nscell.crewai import NscellTool
@@ -19,14 +21,14 @@ class TestTool(ToolChecks):
 
 
 class ScriptedModel(BaseLLM):
-    """Asks for the same code twice, and then answers with all that it was told."""
+    """Asks for the same code twice, and then answers with the counts that it was told."""
 
     turn: int = 0
 
     def call(self, messages, *_, **__):
         self.turn += 1
         if self.turn > 3:
-            return f"Final Answer: {messages!r}"
+            return "Final Answer: " + ", ".join(re.findall(r"count \d+", repr(messages)))
         code = "print('between')" if self.turn == 2 else "n = globals().get('n', 40) + 1; print('count', n)"
         return f'Thought: run it\nAction: run_code\nAction Input: {{"code": "{code}"}}'
 
@@ -43,6 +45,7 @@ def test_a_crew_runs_repeated_code_again():
 
 
 def test_a_restored_tool_keeps_its_settings():
-    restored = TypeAdapter(BaseTool).validate_python(NscellTool(allow=["io"], timeout=3).model_dump(mode="json"))
+    saved = NscellTool(allow=["io"], timeout=3).model_dump(mode="json")
+    (restored,) = TypeAdapter(list[BaseTool]).validate_python([saved])
     assert (type(restored), restored.allow, restored.timeout) == (NscellTool, ["io"], 3)
     assert restored.cache_function({}, "") is False

@@ -11,7 +11,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nscell
@@ -24,6 +26,7 @@ from harness import nscell as command
 # Given 127.0.0.1, Ray would look for the host's outside address instead.
 HEAD, WORKER = "127.0.0.2", "127.0.0.3"
 ADDRESS = f"{HEAD}:6379"
+SLOW_START = {"RAY_raylet_start_wait_time_s": str(PATIENCE), "RAY_agent_register_timeout_ms": f"{PATIENCE}000"}
 PROBLEMS = [
     {
         "task_id": f"HumanEval/{n}",
@@ -45,8 +48,18 @@ class Node:
         self.daemon = daemon
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", *flags]
         start += [f"--node-ip-address={address}", "--object-store-memory=100000000", "--disable-usage-stats"]
-        env = os.environ | {"NSCELL_SOCKET": str(daemon.socket)}
-        self.process = subprocess.Popen(start, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        env = os.environ | SLOW_START | {"NSCELL_SOCKET": str(daemon.socket), "PYTHONUNBUFFERED": "1"}
+        if "--head" not in flags:
+            # clients/test turns this off, so that Ray does not look for a route out, but joining needs it.
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+        self.log = daemon.log.with_name("ray-log")
+        with self.log.open("wb") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.process = subprocess.Popen(start, env=env, start_new_session=True, **streams)
+
+    def started(self):
+        assert self.process.poll() is None, self.log.read_text()
+        return "Ray runtime started" in self.log.read_text()
 
     def runs(self):
         return sum(self.daemon.result("info", versions=False)["verdicts"].values())
@@ -57,12 +70,6 @@ class Node:
             self.process.wait(PATIENCE)
 
 
-def head_listens(head):
-    assert head.process.poll() is None
-    with socket.socket() as probe:
-        return probe.connect_ex((HEAD, 6379)) == 0
-
-
 @pytest.fixture(scope="module")
 def nodes():
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], "use clients/test"
@@ -71,12 +78,12 @@ def nodes():
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         head = Node(stack.enter_context(Daemon()), HEAD, "--head", "--include-dashboard=false", f"--temp-dir={scratch}")
         stack.callback(head.kill)
-        wait_until(lambda: head_listens(head), "Ray's head listens")
+        wait_until(head.started, "Ray's head is up")
         worker = Node(stack.enter_context(Daemon()), WORKER, f"--address={ADDRESS}")
         stack.callback(worker.kill)
+        wait_until(worker.started, "the second node is up")
         ray.init(ADDRESS, _node_ip_address=HEAD, log_to_driver=False)
         stack.callback(ray.shutdown)
-        wait_until(lambda: alive() == 2 or worker.process.poll() is not None, "both nodes are up")
         assert alive() == 2
         yield head, worker
 
@@ -155,13 +162,20 @@ def test_no_daemon_anywhere_is_an_error(nodes, tmp_path):
 
 def test_a_lost_nodes_work_is_done_again(nodes):
     """Last in the file, since the node does not come back."""
-    head, worker = nodes
-    before = worker.runs()
-    results = nscell.ray.map((f"import time; time.sleep(0.5); print({n})" for n in range(32)), chunk_size=4)
-    first = next(results)
-    wait_until(lambda: worker.runs() > before and worker.daemon.load()["running"], "the node is in mid-work")
-    worker.kill()
-    worker.daemon.stop(signal.SIGKILL)
-    worker.daemon.start()
-    assert [int(result.stdout) for result in (first, *results)] == list(range(32))
+    worker = nodes[1]
+    before, sent, lost = worker.runs(), [], threading.Event()
+
+    def programs():
+        while not lost.is_set():
+            sent.append(len(sent))
+            yield f"import time; time.sleep(0.5); print({sent[-1]})"
+
+    with ThreadPoolExecutor() as pool:
+        results = pool.submit(list, nscell.ray.map(programs(), chunk_size=4))
+        try:
+            wait_until(lambda: worker.runs() > before and worker.daemon.load()["running"], "the node is in mid-work")
+            worker.kill()
+        finally:
+            lost.set()
+        assert [int(result.stdout) for result in results.result(PATIENCE)] == sent
     wait_until(lambda: alive() == 1, "Ray notices the loss")

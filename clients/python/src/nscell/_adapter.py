@@ -32,6 +32,7 @@ def explain(error: Error | OSError) -> str:
         if error.code in ("invalid_request", "unsupported_language", "too_large"):
             return f"[not run] {error.message}"
         if error.code == "busy":
+            logger.warning("the sandbox is busy: %s", error)
             return "[not run] The sandbox is busy; try again shortly."
     logger.error("the sandbox failed: %s", error)
     return "[sandbox failure] The sandbox is unavailable. The code is not at fault."
