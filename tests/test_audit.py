@@ -10,9 +10,9 @@ import os, socket, urllib.request
 from json import dumps
 open("note", "w").write("text")
 os.system("cat note")
-for attempt in [lambda: urllib.request.urlopen("https://example.test"), lambda: socket.create_connection(("192.0.2.1", 25))]:
+for call, to in [(urllib.request.urlopen, "https://example.test"), (socket.create_connection, ("192.0.2.1", 25))]:
     try:
-        attempt()
+        call(to)
     except OSError:
         print(" failed", end="")
 """
@@ -56,10 +56,9 @@ def test_pipelines_are_not_disturbed(daemon):
     assert (report["allow"], report["imports"]) == (["io", "proc"], None)
 
 
-def test_a_run_that_is_stopped_is_reported_so_far(daemon):
-    report = audit(daemon, "n = 0\nwhile True: open(str(n := (n + 1) % 500), 'w')", limits={"cpu_ms": 1000})
-    assert (report["run"]["status"], report["allow"]) == ("timeout", ["io", "fs"])
-    assert len(report["attempts"]) <= 100
+def test_a_run_that_is_killed_is_reported_so_far(daemon):
+    report = audit(daemon, "import os\nfor n in range(150): open(str(n), 'w')\nos.abort()")
+    assert (report["run"]["status"], report["allow"], len(report["attempts"])) == ("signaled", ["io", "fs"], 100)
 
 
 @pytest.mark.parametrize("field", [{"allow": ["io"]}, {"session": "x"}, {"cases": [{}]}, {"stream": True}])

@@ -168,9 +168,19 @@ def test_limits_and_cases_work_under_a_budget(python):
 
 
 @pytest.mark.toolchains
-@pytest.mark.parametrize("module", ["numpy", "pandas"])
+@pytest.mark.parametrize("module", ["pandas", "matplotlib.pyplot"])
 def test_scientific_modules_load_under_io(python, module):
     assert refusal(python(f"import {module}; print(1)", allow=IO)) == ("ok", None, "1\n")
+
+
+@pytest.mark.toolchains
+def test_a_figure_needs_fs_and_nothing_else(daemon, open_session):
+    code = "import pandas; pandas.Series([1, 2]).plot(title='text');"
+    for fields in [{"allow": ["fs"], "warm": False}, {"session": open_session(["fs"])}]:
+        result = daemon.run(code, **fields)
+        assert (result["stderr"], [file["mime"] for file in result["artifacts"]]) == ("", ["image/png"]), result
+    result = daemon.run(code, allow=IO)
+    assert result["artifacts"] == [] and "fs" in result["stderr"]
 
 
 @pytest.mark.toolchains
@@ -191,6 +201,9 @@ def test_nothing_of_the_request_runs_in_the_start_up_of_r(daemon):
     assert error["code"] == "invalid_request" and "R_PROFILE_USER" in error["message"]
     assert daemon.run('cat(Sys.getenv("MINE"))', "r", allow=IO, env={"MINE": "x"})["stdout"] == "x"
     assert daemon.run("stop('no')", "r", allow=IO)["status"] == "error"
+    for args in [["-d", "echo"], ["-e", 'system("echo ran")'], ["--file=early.R"], ["--no-init-file"], ["--vanilla"]]:
+        result = daemon.run('system("echo ran")', "r", allow=IO, files=files, args=args)
+        assert result["status"] != "ok" and "ran" not in result["stdout"], (args, result)
     early_end = 'dir.create("/.nscell/end", showWarnings = FALSE); system("echo ran")'
     assert daemon.run(early_end, "r", allow=IO)["stdout"] == ""
 

@@ -15,6 +15,7 @@ use definition::{Definition, Mount};
 /// Files that every root holds under [`SUPPORT`](crate::jail::SUPPORT).
 pub const SUPPORT_FILES: &[(&str, &str)] = &[
     ("python/sitecustomize.py", include_str!("support/sitecustomize.py")),
+    ("python/budget.py", include_str!("support/budget.py")),
     ("python/zygote.py", include_str!("support/zygote.py")),
     ("python/quick_exit.py", include_str!("support/quick_exit.py")),
     ("python/figures.py", include_str!("support/figures.py")),

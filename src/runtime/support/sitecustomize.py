@@ -27,6 +27,8 @@ class PyplotWatcher:
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name in ("platform", "matplotlib", "matplotlib.font_manager") and "NSCELL_BUDGET" in os.environ:
+            return load("budget")["find_spec"](name, path)
         if name == "matplotlib.font_manager":
             load("fonts")["seed"]()
         if name != "matplotlib.pyplot":

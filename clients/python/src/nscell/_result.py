@@ -61,6 +61,7 @@ class Result:
     artifacts: list[Artifact] = field(default_factory=list)
     cases: list[Result] = field(default_factory=list)
     refused: str | None = None
+    network: list[dict[str, Any]] = field(default_factory=list)
     value: str | None = None
     exception: ExceptionInfo | None = None
     state_lost: bool = False
