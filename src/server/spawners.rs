@@ -19,7 +19,8 @@ use crate::spawner::message::{FromSpawner, JailId, ToSpawner};
 
 /// How long runs wait for a zygote's first start before they go cold.
 const ZYGOTE_PATIENCE: Duration = Duration::from_secs(60);
-/// The pause before another try with a zygote that did not come up.
+/// The pause before another try with a zygote that did not come up: at first, and after many failures in a row.
+const FIRST_ZYGOTE_BACKOFF: Duration = Duration::from_millis(250);
 const ZYGOTE_BACKOFF: Duration = Duration::from_secs(30);
 
 pub struct Spawners {
@@ -53,6 +54,8 @@ struct Zygote {
     name: String,
     state: watch::Sender<ZygoteState>,
     workers: AtomicU64,
+    /// Since it was last up.
+    deaths: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -74,8 +77,12 @@ impl Spawners {
     ) -> std::io::Result<Self> {
         let link = |channel| {
             let (orders, unsent) = mpsc::unbounded_channel();
-            let zygote =
-                |name| Zygote { name, state: watch::Sender::new(ZygoteState::Unneeded), workers: 0.into() };
+            let zygote = |name| Zygote {
+                name,
+                state: watch::Sender::new(ZygoteState::Unneeded),
+                workers: 0.into(),
+                deaths: 0.into(),
+            };
             let zygotes = catalog.zygotes.iter().map(|profile| zygote(profile.name.clone())).collect();
             Ok(Link {
                 wire: Wire::new(channel)?,
@@ -146,7 +153,8 @@ impl Link {
                     drop(known);
                 }
                 FromSpawner::ZygoteUp(profile, modules) => {
-                    _ = self.zygotes[profile].state.send_replace(ZygoteState::Up(modules.into()))
+                    self.zygotes[profile].deaths.store(0, Ordering::Relaxed);
+                    self.zygotes[profile].state.send_replace(ZygoteState::Up(modules.into()));
                 }
                 FromSpawner::ZygoteDown(profile, reason) => {
                     let zygote = &self.zygotes[profile];
@@ -155,8 +163,10 @@ impl Link {
                         reason,
                         "a zygote is down; its runs go cold until it is back"
                     );
+                    let deaths = zygote.deaths.fetch_add(1, Ordering::Relaxed);
+                    let pause = ZYGOTE_BACKOFF.min(FIRST_ZYGOTE_BACKOFF * (1 << deaths.min(16)));
                     if let ZygoteState::Up(_) =
-                        zygote.state.send_replace(ZygoteState::Down(Instant::now() + ZYGOTE_BACKOFF))
+                        zygote.state.send_replace(ZygoteState::Down(Instant::now() + pause))
                     {
                         self.order(ToSpawner::StartZygote(profile), None);
                     }
