@@ -19,6 +19,8 @@ mod peer;
 mod plan;
 mod pool;
 mod prepare;
+#[cfg(test)]
+mod properties;
 mod proxy;
 mod run;
 mod sabline;
