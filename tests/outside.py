@@ -152,6 +152,9 @@ class Held:
     def __init__(self, daemon, before="", after="", limits=None, wait=True, **fields):
         self.name = "held" + secrets.token_hex(5)
         name_itself = f"with open('/proc/self/comm', 'w') as comm: comm.write({self.name!r})"
+        if "warm" in fields:
+            # A warm worker's parent is its zygote, outside the jail.
+            before = f"assert (os.getppid() == 0) is {fields['warm']}, 'warm'\n{before}"
         code = "\n".join(["import os, sys", name_itself, before, "os.write(1, b'held')", "sys.stdin.read()", after])
         limits = {"wall_ms": 600_000, "memory_mb": 64} | (limits or {})
         self.connection = daemon.connect()

@@ -204,6 +204,22 @@ def test_the_network_is_its_own_loopback(inside):
         assert inside(f"fails(socket.create_connection, {ours.getsockname()})") == "ECONNREFUSED"
 
 
+def test_a_warm_worker_that_fails_the_check_from_outside_gets_no_job(tmp_path):
+    config = ""
+    # The second gives each worker a descriptor that its lockdown does not know of.
+    for name, action in ("tidy", "None"), ("leaky", "os.dup2(4, 700)"):
+        (tmp_path / f"{name}.py").write_text(f"import os\nos.register_at_fork(after_in_child=lambda: {action})")
+        config += f"""
+            [runtimes.{name}]
+            base = "python"
+            preload = ["{name}"]
+            mounts = [{{ source = "{tmp_path / name}.py", target = "/opt/modules/{name}.py" }}]
+            env = {{ PYTHONPATH = "/opt/modules" }}"""
+    with Daemon(config) as ours:
+        results = [ours.run(f"import {name}", name) for name in ("tidy", "leaky")]
+    assert [(result["status"], result["isolation"]["warm"]) for result in results] == [("ok", True), ("ok", False)]
+
+
 def test_a_jail_is_not_spared_when_memory_runs_out():
     protect = ["choom", "-n", "-1000", "--"]
     if subprocess.run([*protect, "true"], capture_output=True).returncode:
