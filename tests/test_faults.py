@@ -248,6 +248,14 @@ def test_a_start_sweeps_what_a_dead_daemon_left_and_spares_a_live_one(same_cgrou
         assert_serves(live)
 
 
+@pytest.mark.skipif(V2, reason="only cgroup v1 compares a quota with its ancestors'")
+def test_a_quota_above_the_daemons_own_is_no_fault(same_cgroup):
+    ours = Process.of(os.getpid())
+    (ours.cgroup("cpu") / f"test-{ours.pid}/cpu.cfs_quota_us").write_text("50000")
+    with Daemon(wrapper=same_cgroup) as daemon:
+        assert daemon.result(argv=["true"], limits={"cpus": 1})["status"] == "ok"
+
+
 def test_two_daemons_share_no_uid_and_no_socket():
     with Daemon() as one, Daemon() as other, Held(one), Held(other) as survivor:
         uids = [

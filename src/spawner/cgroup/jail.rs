@@ -64,6 +64,8 @@ impl Tree {
                 (CpuController::new(paths.cpu, PathBuf::new(), v2), milli * CPU_PERIOD_US / 1000);
             cpu.set_cfs_quota_and_period(Some(quota as i64), Some(CPU_PERIOD_US))
                 .map_err(errno)
+                // v1 refuses a quota above that of an ancestor, whose tighter one then holds.
+                .or_else(|errno| if !v2 && errno == Errno::EINVAL { Ok(()) } else { Err(errno) })
                 .step("limit CPU")?;
         }
 
