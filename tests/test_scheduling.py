@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from pathlib import Path
 
 import pytest
 from harness import Daemon, wait_until
@@ -79,6 +80,18 @@ def test_a_run_with_part_of_a_core_is_charged_part_of_the_time():
     assert {result["status"] for result in ended} == {"timeout"}
     # A lower bound, which a slow machine only makes easier.
     assert max(result["execution_time_ms"] for result in ended) > 500
+
+
+def test_waiting_for_a_core_is_not_charged():
+    if not Path("/proc/self/schedstat").exists():
+        pytest.skip("this kernel does not count how long a thread waits")
+    # There are slots and cores for both, and yet they take turns.
+    pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *SPIN]
+    with Daemon("[scheduler]\nslots = 2") as daemon, daemon.connect() as connection:
+        connection.send("rival", argv=pinned, limits=SMALL)
+        wait_for_load(daemon, computing=1)
+        result = daemon.result(argv=pinned, limits={"wall_ms": 1000})
+    assert result["status"] == "timeout" and result["execution_time_ms"] > 1300
 
 
 @pytest.mark.parametrize("newcomer", ["connection", pytest.param("process", marks=needs_root)])

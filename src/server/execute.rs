@@ -35,6 +35,8 @@ const LONGEST_TICK: Duration = Duration::from_millis(40);
 const INTERRUPT_GRACE: Duration = Duration::from_secs(2);
 /// How long init has for anything that it is asked. It can be slow under a small CPU quota.
 const INIT_PATIENCE: Duration = Duration::from_secs(30);
+/// Waiting for a core lets a run last at most this many times its `wall_ms`.
+const MOST_STRETCH: u32 = 4;
 /// After this many events, output is streamed once a tick.
 const EAGER_EVENTS: u32 = 1000;
 
@@ -157,6 +159,7 @@ pub async fn execute(
         tick: FIRST_TICK,
         next_tick: now + INIT_PATIENCE,
         charged: Duration::ZERO,
+        had_rival: false,
         stop: None,
     };
     tokio::select! {
@@ -217,6 +220,7 @@ struct Watch<'a> {
     next_tick: Instant,
     /// The time that counts against `wall_ms`.
     charged: Duration,
+    had_rival: bool,
     /// The last `Stop` sent.
     stop: Option<Stop>,
 }
@@ -289,6 +293,10 @@ impl Watch<'_> {
         let in_doubt = self.turn.is_computing() || !spent.is_zero();
         self.turn.set_computing(spent > (now - then) / 2 || (in_doubt && meter.has_runnable_thread()));
         self.charged += (now - then).mul_f64(self.turn.clock_rate());
+        self.had_rival |= self.turn.has_rival();
+        if self.charged >= Duration::from_millis(self.bounds.wall_ms) {
+            self.charged = self.charged.min(self.time_alone(now, cpu).unwrap_or(Duration::MAX));
+        }
 
         let wall_left = Duration::from_millis(self.bounds.wall_ms).saturating_sub(self.charged);
         let cpu_left = self
@@ -309,6 +317,19 @@ impl Watch<'_> {
             self.next_tick = now + self.tick.min(wall_left).min(soonest_cpu_limit);
         }
         Ok(())
+    }
+
+    /// How long the run would have taken so far without waiting for a core. A slot is no core of its own: building
+    /// and destroying its rivals' jails takes CPU time too.
+    fn time_alone(&self, now: Instant, cpu: Duration) -> Option<Duration> {
+        // The kernel's figure includes waiting for a quota, and a session's earlier runs.
+        if !self.had_rival || self.jail.spec.milli_cpus.is_some() || self.jail.spec.session {
+            return None;
+        }
+        let real = now - self.started?;
+        // Waiting behind its own threads is covered by their CPU time.
+        let least = cpu.saturating_sub(self.before.cpu).max(real / MOST_STRETCH);
+        Some(real.saturating_sub(self.jail.meter.wait_for_core()).max(least))
     }
 
     async fn stop(&mut self, cause: Cause) {

@@ -102,16 +102,29 @@ impl Meter {
         near("memory.max_usage_in_bytes") || near("memory.memsw.max_usage_in_bytes")
     }
 
+    /// One file of `/proc` for each thread of the jail; empty for a thread that has just ended.
+    fn of_threads(&self, file: &str) -> impl Iterator<Item = Vec<u8>> {
+        let list = self.path(&self.paths.folders.pids, if self.v2() { "cgroup.threads" } else { "tasks" });
+        let threads = fs::read_to_string(list).unwrap_or_default();
+        let paths: Vec<String> = threads.lines().map(|thread| format!("/proc/{thread}/{file}")).collect();
+        paths.into_iter().map(|path| fs::read(path).unwrap_or_default())
+    }
+
     /// Whether a thread wants a core or the disk. Use of CPU time alone cannot tell a starved run from a sleeping one.
     pub fn has_runnable_thread(&self) -> bool {
-        let threads = fs::read_to_string(
-            self.path(&self.paths.folders.pids, if self.v2() { "cgroup.threads" } else { "tasks" }),
-        );
-        threads.unwrap_or_default().lines().any(|thread| {
-            let stat = fs::read(format!("/proc/{thread}/stat")).unwrap_or_default();
+        self.of_threads("stat").any(|stat| {
             // The state follows the name, which may itself hold brackets.
             let state = stat.iter().rposition(|byte| *byte == b')').and_then(|end| stat.get(end + 2));
             matches!(state, Some(b'R' | b'D'))
         })
+    }
+
+    /// How long the thread that has computed most has waited for a core. Zero if the kernel does not count that.
+    pub fn wait_for_core(&self) -> Duration {
+        let threads = self.of_threads("schedstat").filter_map(|text| {
+            let mut numbers = std::str::from_utf8(&text).ok()?.split(' ').map(str::parse::<u64>);
+            Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+        });
+        Duration::from_nanos(threads.max().map_or(0, |(_computed, waited)| waited))
     }
 }

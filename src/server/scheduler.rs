@@ -214,6 +214,11 @@ impl Turn {
         }
     }
 
+    /// Whether another run computes now.
+    pub fn has_rival(&self) -> bool {
+        lock(&self.scheduler.state).computing > usize::from(self.computing)
+    }
+
     /// How fast this run's wall clock goes. When sleepers wake and there are more computing runs than cores, each
     /// gets a part of a core, and is charged only that part of the time.
     pub fn clock_rate(&self) -> f64 {
