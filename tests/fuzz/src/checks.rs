@@ -1,0 +1,110 @@
+//! What must hold for any input, one function a target. A panic is a finding.
+
+use std::collections::BTreeMap;
+use std::io::Cursor;
+
+use crate::batch::object::Object;
+use crate::batch::records::Records;
+use crate::budget::{Budget, imports};
+use crate::config::{Config, Scheduler};
+use crate::protocol::{Compare, RunRequest, frame};
+use crate::runtime::Runtime;
+use crate::runtime::command::Variables;
+use crate::runtime::definition::{Definition, Kind};
+use crate::runtime::source::Source;
+use crate::server::compare::difference;
+use crate::server::decode::{Op, decode};
+use crate::server::intake::Intake;
+
+pub fn request(data: &[u8]) {
+    let (id, op) = decode(data);
+    assert!(id.is_null() || id.is_number() || id.is_string());
+    match op {
+        Ok(Op::Run(request)) => {
+            if let Some(Ok(budget)) = request.allow.as_deref().map(Budget::parse) {
+                assert_eq!(Budget::parse(&budget.effects()).unwrap().effects(), budget.effects());
+            }
+            let text = serde_json::to_string(&request).unwrap();
+            let again: RunRequest = serde_json::from_str(&text).unwrap();
+            assert_eq!((again.code, again.files, again.stdin), (request.code, request.files, request.stdin));
+        }
+        Ok(_) => {}
+        Err(error) => assert!((1..4096).contains(&error.message.len())),
+    }
+}
+
+/// The server's reader and the client's find the same frames, and those make up the start of the stream.
+pub fn framing(data: &[u8]) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async {
+        let (intake, mut server, mut client) = (Intake::new(&Scheduler::default()), data, data);
+        let mut joined = Vec::new();
+        while let Ok(Some(length)) = frame::read_length(&mut server).await {
+            let Ok(body) = intake.read_body(&mut server, length).await else { break };
+            assert_eq!(frame::read(&mut client).await.unwrap().unwrap(), body.bytes);
+            joined.extend((length as u32).to_be_bytes().iter().chain(&body.bytes));
+        }
+        assert!(data.starts_with(&joined));
+        assert_eq!(matches!(frame::read(&mut client).await, Ok(None)), joined.len() == data.len());
+    });
+}
+
+pub fn config(data: &[u8]) {
+    match Config::parse("config.toml".as_ref(), data) {
+        Ok(config) => {
+            assert_eq!(config.ceilings().exceeded_by(&config.defaults().to_limits()), None);
+            let _ = config.runtime_tables();
+        }
+        Err(error) => assert!(error.to_string().starts_with("config.toml:"), "{error}"),
+    }
+}
+
+/// Whatever the code says, its file stays in the workspace and its class cannot pass for an option.
+pub fn source(data: &[u8]) {
+    let code = String::from_utf8_lossy(data);
+    let files = BTreeMap::from([("part.c".to_owned(), data.into())]);
+    assert!(imports::declared(&code).iter().all(|module| !module.is_empty()));
+    for kind in [Kind::Python, Kind::Javascript, Kind::C, Kind::Java] {
+        let runtime = Runtime {
+            name: "fuzz".into(),
+            definition: Definition { kind, source: "main.c".into(), ..Definition::default() },
+            programs: BTreeMap::new(),
+            host_programs: Vec::new(),
+            bin: None,
+            root: 0,
+            compile_root: 0,
+            lean_zygote: None,
+            loaded_zygote: None,
+        };
+        let source = Source { runtime: &runtime, code: &code, files: &files };
+        let name = source.file_name();
+        assert!(name.len() <= 255 && !name.contains(['/', '\0']) && !name.starts_with(['.', '-']), "{name}");
+        let main = source.describe(Variables::default()).expand(&["{main}".into()]);
+        assert!(main.iter().all(|word| !word.starts_with(['-', '@']) && !word.contains('\0')), "{main:?}");
+        assert!(!source.imports_any(&["numpy".into()]) || code.contains("numpy"));
+    }
+}
+
+/// A NUL parts the output from the answer. Each comparator accepts all that a stricter one does.
+pub fn compare(data: &[u8]) {
+    let (output, expected) = data.split_at(data.iter().position(|byte| *byte == 0).unwrap_or(0));
+    let expected = expected.get(1..).unwrap_or_default();
+    let modes = [Compare::Exact, Compare::Lines, Compare::Tokens, Compare::Float];
+    let accepted = modes.map(|mode| difference(output, expected, mode, 1e-6).is_none());
+    assert!(accepted.is_sorted());
+    assert_eq!(accepted[0], output == expected);
+    assert!(modes.iter().all(|mode| difference(data, data, *mode, 0.0).is_none()));
+}
+
+/// Reading ends, lines never go back, and a record that is written out reads the same.
+pub fn records(data: &[u8]) {
+    let Ok(records) = Records::new(Cursor::new(data.to_vec())) else { return };
+    let mut line = 1;
+    for record in records.map_while(Result::ok) {
+        assert!(record.place.line >= std::mem::replace(&mut line, record.place.line));
+        let Ok(object) = record.object else { continue };
+        assert!(!object.text().contains(['\n', '\r']));
+        assert_eq!(Object::parse(object.text().as_bytes()).ok().unwrap().text(), object.text());
+        let _ = crate::batch::request::parse(&object);
+    }
+}
