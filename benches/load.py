@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-import harness  # noqa: E402
+import harness  # type: ignore[import-not-found]  # noqa: E402
 
 Json = dict[str, Any]
 

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-import harness  # noqa: E402
-import outside  # noqa: E402
+import harness  # type: ignore[import-not-found]  # noqa: E402
+import outside  # type: ignore[import-not-found]  # noqa: E402
 
 Json = dict[str, Any]
 

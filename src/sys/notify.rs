@@ -31,8 +31,8 @@ pub enum Answer {
 pub fn install(filter: &[u8]) -> nix::Result<OwnedFd> {
     let len = u16::try_from(filter.len() / size_of::<libc::sock_filter>()).map_err(|_| Errno::E2BIG)?;
     let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
-    // SAFETY: `program` points at `len` whole instructions, which the kernel only copies.
     let with = |flags: libc::c_ulong| {
+        // SAFETY: `program` points at `len` whole instructions, which the kernel only copies.
         check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
     };
     let fd = with(FILTER_FLAGS[0]).or_else(|_| with(FILTER_FLAGS[1]))?;
