@@ -288,9 +288,10 @@ def test_a_client_that_never_reads_holds_up_only_itself():
 def test_a_client_that_never_reads_cannot_keep_the_queue_full():
     config = "[scheduler]\nmemory_mb = 64\nqueue_requests = 4\nbusy_after_ms = 600000"
     with Daemon(config) as daemon, daemon.connect() as deaf:
-        # As JSON, the first reply is more than a client may leave unread.
+        # The first reply is more than a client may leave unread.
+        flood = ["sh", "-c", "yes abcdefg | head -c 17M | tee /dev/stderr"]
         for id in range(4):
-            deaf.send(id, argv=["head", "-c", "6000000", "/dev/zero"], limits=SMALL | {"output_bytes": 6_000_000})
+            deaf.send(id, argv=flood, limits=SMALL | {"output_bytes": 16 << 20})
         wait_for_load(daemon, queued=3, running=0)
         assert_serves(daemon)
         assert replies_until_closed(deaf) == []

@@ -117,9 +117,7 @@ impl Connection {
                     }
                 }
             }
-            let was_behind = self.peer.is_behind();
-            self.peer.unsent.fetch_sub(outgoing.frame.len(), Ordering::Relaxed);
-            if was_behind {
+            if self.peer.discount(outgoing.frame.len()) {
                 self.daemon.scheduler.dispatch();
             }
         }
@@ -232,9 +230,13 @@ impl Connection {
             if let Err(error) = &outcome {
                 daemon.tally.error(error.code);
             }
-            crunch(outcome.as_ref().map_or(0, Answer::size), || {
-                asker.peer.reply(&asker.id, &outcome, Some(ticket))
-            });
+            // It counts as unread while it is encoded, or the client's next runs could outpace that.
+            let (peer, size) = (&asker.peer, outcome.as_ref().map_or(0, Answer::size));
+            peer.unsent.fetch_add(size, Ordering::Relaxed);
+            crunch(size, || peer.reply(&asker.id, &outcome, Some(ticket)));
+            if peer.discount(size) {
+                daemon.scheduler.dispatch();
+            }
         });
         // Its first step happens here and now, so that requests take their places in the order that they came.
         if tokio::task::unconstrained(&mut request).now_or_never().is_none() {

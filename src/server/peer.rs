@@ -39,6 +39,11 @@ impl Peer {
         self.unsent.load(Ordering::Relaxed) > MAX_UNSENT_BYTES
     }
 
+    /// Takes `bytes` off what is unsent, and says whether the client was behind before.
+    pub fn discount(&self, bytes: usize) -> bool {
+        self.unsent.fetch_sub(bytes, Ordering::Relaxed) > MAX_UNSENT_BYTES
+    }
+
     pub fn reply<T: Serialize>(&self, id: &Value, outcome: &Result<T, ErrorReply>, ticket: Option<Ticket>) {
         #[derive(Serialize)]
         struct Reply<'a, T> {
