@@ -14,7 +14,6 @@ pub const PROFILE_NAME: &str = "default";
 
 const DEFAULT: &str = include_str!("../../seccomp/default.toml");
 const SETUP: &str = include_str!("../../seccomp/setup.toml");
-const SEAL: &str = include_str!("../../seccomp/seal.toml");
 const EFFECTS: &str = include_str!("../../seccomp/effects.toml");
 
 #[derive(Deserialize)]
@@ -58,7 +57,7 @@ impl Filters {
                 &refuse,
                 arch,
             )?,
-            seal: compile(vec![toml::from_str(SETUP)?, toml::from_str(SEAL)?], &refuse, &allow, arch)?,
+            seal: compile(vec![toml::from_str(SETUP)?], &refuse, &allow, arch)?,
         })
     }
 }
