@@ -44,7 +44,7 @@ impl Jail {
         built
     }
 
-    async fn build_on(link: &'static Link, spawners: &Spawners, spec: Spec) -> Result<Self, Failure> {
+    async fn build_on(link: &'static Link, spawners: &'static Spawners, spec: Spec) -> Result<Self, Failure> {
         if let Some(profile) = spec.zygote {
             link.zygote(profile).await.ok_or(Errno::ESRCH).step("reach the zygote")?;
             link.count_worker(profile);

@@ -2,14 +2,16 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::spawner::cgroup::{JailsPaths, Version};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+
+use crate::spawner::cgroup::{JailsFolders, Version};
 use crate::spawner::message::{JailId, Spec};
 
 pub struct Meter {
-    paths: JailsPaths,
+    cgroups: &'static JailsFolders,
     id: JailId,
     spec: Spec,
 }
@@ -24,22 +26,23 @@ pub struct Counters {
 }
 
 impl Meter {
-    pub fn new(paths: &JailsPaths, id: JailId, spec: &Spec) -> Self {
-        Self { paths: paths.clone(), id, spec: *spec }
+    pub fn new(cgroups: &'static JailsFolders, id: JailId, spec: &Spec) -> Self {
+        Self { cgroups, id, spec: *spec }
     }
 
     fn v2(&self) -> bool {
-        self.paths.version == Version::V2
+        self.cgroups.version == Version::V2
     }
 
-    fn path(&self, folder: &Path, file: &str) -> PathBuf {
-        folder.join(format!("{}/{file}", self.id))
+    fn open(&self, folder: &File, file: &str) -> io::Result<File> {
+        let path = format!("{}/{file}", self.id);
+        Ok(openat(folder, path.as_str(), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
     }
 
     /// The number after `key` in a short file; with an empty key, the number that is the file.
-    fn number(&self, folder: &Path, file: &str, key: &str) -> io::Result<u64> {
+    fn number(&self, folder: &File, file: &str, key: &str) -> io::Result<u64> {
         let mut buffer = [0; 1024];
-        let length = File::open(self.path(folder, file))?.read(&mut buffer)?;
+        let length = self.open(folder, file)?.read(&mut buffer)?;
         let text = std::str::from_utf8(&buffer[..length]).unwrap_or_default();
         text.lines()
             .find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
@@ -47,7 +50,7 @@ impl Meter {
     }
 
     pub fn cpu(&self) -> io::Result<Duration> {
-        let folder = &self.paths.folders.cpu_time;
+        let folder = &self.cgroups.folders.cpu_time;
         if self.v2() {
             self.number(folder, "cpu.stat", "usage_usec ").map(Duration::from_micros)
         } else {
@@ -57,14 +60,14 @@ impl Meter {
 
     pub fn oom_kills(&self) -> io::Result<u64> {
         self.number(
-            &self.paths.folders.memory,
+            &self.cgroups.folders.memory,
             if self.v2() { "memory.events" } else { "memory.oom_control" },
             "oom_kill ",
         )
     }
 
     pub fn counters(&self) -> io::Result<Counters> {
-        let folders = &self.paths.folders;
+        let folders = &self.cgroups.folders;
         Ok(Counters {
             cpu: self.cpu()?,
             oom_kills: self.oom_kills()?,
@@ -79,7 +82,7 @@ impl Meter {
     /// v2 has it from Linux 5.19 on.
     pub fn peak_memory(&self) -> Option<u64> {
         self.number(
-            &self.paths.folders.memory,
+            &self.cgroups.folders.memory,
             if self.v2() { "memory.peak" } else { "memory.max_usage_in_bytes" },
             "",
         )
@@ -92,11 +95,11 @@ impl Meter {
         const SLACK: u64 = 2 << 20;
         if self.v2() {
             return self
-                .number(&self.paths.folders.memory, "memory.events", "oom ")
+                .number(&self.cgroups.folders.memory, "memory.events", "oom ")
                 .is_ok_and(|events| events > 0);
         }
         let near = |file| {
-            self.number(&self.paths.folders.memory, file, "")
+            self.number(&self.cgroups.folders.memory, file, "")
                 .is_ok_and(|peak| peak + SLACK >= self.spec.memory_mb << 20)
         };
         near("memory.max_usage_in_bytes") || near("memory.memsw.max_usage_in_bytes")
@@ -104,8 +107,8 @@ impl Meter {
 
     /// One file of `/proc` for each thread of the jail; empty for a thread that has just ended.
     fn of_threads(&self, file: &str) -> impl Iterator<Item = Vec<u8>> {
-        let list = self.path(&self.paths.folders.pids, if self.v2() { "cgroup.threads" } else { "tasks" });
-        let threads = fs::read_to_string(list).unwrap_or_default();
+        let list = self.open(&self.cgroups.folders.pids, if self.v2() { "cgroup.threads" } else { "tasks" });
+        let threads = list.and_then(io::read_to_string).unwrap_or_default();
         let paths: Vec<String> = threads.lines().map(|thread| format!("/proc/{thread}/{file}")).collect();
         paths.into_iter().map(|path| fs::read(path).unwrap_or_default())
     }

@@ -14,7 +14,7 @@ use super::scheduler::Reservation;
 use super::wire::Wire;
 use crate::channel::Channel;
 use crate::runtime::Catalog;
-use crate::spawner::cgroup::JailsPaths;
+use crate::spawner::cgroup::JailsFolders;
 use crate::spawner::message::{FromSpawner, JailId, ToSpawner};
 
 /// How long runs wait for a zygote's first start before they go cold.
@@ -25,7 +25,7 @@ const ZYGOTE_BACKOFF: Duration = Duration::from_secs(30);
 
 pub struct Spawners {
     links: Vec<Link>,
-    pub cgroups: JailsPaths,
+    pub cgroups: JailsFolders,
     last_id: AtomicU64,
 }
 
@@ -71,7 +71,7 @@ enum ZygoteState {
 impl Spawners {
     pub fn new(
         channels: Vec<Channel>,
-        cgroups: JailsPaths,
+        cgroups: JailsFolders,
         catalog: &Catalog,
         zygote_runs: u64,
     ) -> std::io::Result<Self> {

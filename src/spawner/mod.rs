@@ -28,7 +28,7 @@ use crate::limits::Bounds;
 use crate::runtime::Catalog;
 use crate::runtime::command::CORES;
 use crate::sys;
-use cgroup::{JailsPaths, Tree};
+use cgroup::{JailsFolders, Tree};
 use uids::UidBlock;
 
 /// One spawner builds about a thousand jails a second, which keeps this many cores busy with short runs.
@@ -56,7 +56,7 @@ pub struct Started {
     pub keeper: Channel,
     /// The writable side of [`PREPARED`](crate::jail::PREPARED).
     pub prepared: OwnedFd,
-    pub cgroups: JailsPaths,
+    pub cgroups: JailsFolders,
     pub memory_budget_mb: u64,
     /// Who the server is to be. Absent without root.
     pub server: Option<(Uid, Gid)>,
@@ -86,6 +86,7 @@ fn start_in(config: &Config, catalog: &Catalog, cgroups: &Tree, socket: Option<P
     let memory_budget_mb =
         config.scheduler.memory_mb.map_or_else(|| cgroups.default_memory_budget_mb(), |set| Ok(set.get()))?;
     cgroups.configure(memory_budget_mb, uids.as_ref().map(UidBlock::spawner))?;
+    let jails = cgroups.open_jails().context("cannot open the cgroup for jails")?;
 
     let (limits, compile) = (config.ceilings(), &config.compile);
     let setting = Setting {
@@ -119,14 +120,7 @@ fn start_in(config: &Config, catalog: &Catalog, cgroups: &Tree, socket: Option<P
         fds.pop().context("the keeper sent no descriptor")
     });
     match ready {
-        Ok(prepared) => Ok(Started {
-            spawners,
-            keeper,
-            prepared,
-            cgroups: cgroups.jails_paths(),
-            memory_budget_mb,
-            server,
-        }),
+        Ok(prepared) => Ok(Started { spawners, keeper, prepared, cgroups: jails, memory_budget_mb, server }),
         Err(error) => {
             drop((spawners, keeper));
             sys::process::reap(true);

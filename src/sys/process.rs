@@ -63,7 +63,8 @@ pub fn vfork(mut child: impl FnMut() -> i32) -> nix::Result<Pid> {
         run_to_exit(unsafe { &mut *child.cast::<F>() })
     }
     fn start<F: FnMut() -> i32>(child: &mut F) -> nix::Result<Pid> {
-        const WORDS: usize = 8 << 10;
+        // 64 KiB, which the allocator serves without a mapping of its own.
+        const WORDS: usize = 4 << 10;
         let mut stack = Box::<[u128]>::new_uninit_slice(WORDS);
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
         // SAFETY: the stack is aligned, starts at its top, and outlives the child's use of it, because CLONE_VFORK

@@ -2,16 +2,19 @@
 
 use std::error::Error;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use cgroups_rs::fs::MaxValue;
 use cgroups_rs::fs::cpu::CpuController;
 use cgroups_rs::fs::memory::MemController;
 use cgroups_rs::fs::pid::PidController;
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::stat::{Mode, mkdirat};
+use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::{Tree, Version};
 use crate::jail::{Failure, Step, errno_of};
@@ -34,17 +37,21 @@ impl Tree {
         format!("/proc/self/fd/{}/jails/{id}", self.hierarchies[hierarchy].handle.as_raw_fd()).into()
     }
 
-    fn jail_paths(&self, id: JailId) -> impl Iterator<Item = PathBuf> {
-        (0..self.hierarchies.len()).map(move |hierarchy| self.jail_path(hierarchy, id))
+    fn open(&self, hierarchy: usize, id: JailId, file: &str, access: OFlag) -> io::Result<File> {
+        let (top, path) = (&self.hierarchies[hierarchy].handle, format!("jails/{id}/{file}"));
+        Ok(openat(top, path.as_str(), access | OFlag::O_CLOEXEC, Mode::empty())?.into())
     }
 
     pub fn create_jail(&self, id: JailId, spec: &Spec) -> Result<JailCgroup, Failure> {
-        self.jail_paths(id).try_for_each(fs::create_dir).step("create the cgroup")?;
+        let (folder, mode) = (format!("jails/{id}"), Mode::from_bits_truncate(0o755));
+        for top in self.descriptors() {
+            mkdirat(top, folder.as_str(), mode).step("create the cgroup")?;
+        }
         let paths = self.controllers.map(|hierarchy| self.jail_path(*hierarchy, id));
         let v2 = self.version == Version::V2;
 
         let (memory, bytes) =
-            (MemController::new(paths.memory.clone(), PathBuf::new(), v2), (spec.memory_mb << 20) as i64);
+            (MemController::new(paths.memory, PathBuf::new(), v2), (spec.memory_mb << 20) as i64);
         memory.set_limit(bytes).map_err(errno).step("limit memory")?;
         // v1 limits memory and swap together, v2 swap alone. A kernel may be built or booted without either file.
         if let Err(error) = memory.set_memswap_limit(if v2 { 0 } else { bytes }) {
@@ -71,18 +78,22 @@ impl Tree {
 
         // On v1, moving one thread spares the kernel a lock that stalls every fork on the host.
         let entrance = if v2 { "cgroup.procs" } else { "tasks" };
-        let entrances = self.jail_paths(id).map(|path| File::options().write(true).open(path.join(entrance)));
+        let entrances =
+            (0..self.hierarchies.len()).map(|index| self.open(index, id, entrance, OFlag::O_WRONLY));
         let entrances = entrances.collect::<io::Result<_>>().step("open the cgroup")?;
         if !v2 {
-            let oom_event = watch_for_oom(&paths.memory).step("watch for lack of memory")?;
+            let oom_event = self.watch_for_oom(id).step("watch for lack of memory")?;
             return Ok(JailCgroup { birthplace: None, entrances, oom_event: Some(oom_event) });
         }
+        let open = |file, access| self.open(self.controllers.memory, id, file, access);
         // A session's init must outlive its programs.
         if !spec.session {
-            fs::write(paths.memory.join("memory.oom.group"), "1").step("limit memory")?;
+            open("memory.oom.group", OFlag::O_WRONLY)
+                .and_then(|mut file| file.write_all(b"1"))
+                .step("limit memory")?;
         }
         Ok(JailCgroup {
-            birthplace: Some(File::open(paths.memory).step("open the cgroup")?),
+            birthplace: Some(open(".", OFlag::O_RDONLY).step("open the cgroup")?),
             entrances,
             oom_event: None,
         })
@@ -90,17 +101,20 @@ impl Tree {
 
     /// Says whether the jail's cgroups are gone.
     pub fn remove_jail(&self, id: JailId) -> bool {
-        self.jail_paths(id).all(|path| {
-            fs::remove_dir(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
+        let folder = format!("jails/{id}");
+        self.descriptors().all(|top| {
+            matches!(unlinkat(top, folder.as_str(), UnlinkatFlags::RemoveDir), Ok(()) | Err(Errno::ENOENT))
         })
     }
-}
 
-fn watch_for_oom(cgroup: &Path) -> io::Result<OwnedFd> {
-    let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-    let control = File::open(cgroup.join("memory.oom_control"))?;
-    fs::write(cgroup.join("cgroup.event_control"), format!("{} {}", event.as_raw_fd(), control.as_raw_fd()))?;
-    Ok(event.into())
+    fn watch_for_oom(&self, id: JailId) -> io::Result<OwnedFd> {
+        let open = |file, access| self.open(self.controllers.memory, id, file, access);
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let control = open("memory.oom_control", OFlag::O_RDONLY)?;
+        let order = format!("{} {}", event.as_raw_fd(), control.as_raw_fd());
+        open("cgroup.event_control", OFlag::O_WRONLY)?.write_all(order.as_bytes())?;
+        Ok(event.into())
+    }
 }
 
 /// The errno alone: the crate's message holds a path.

@@ -13,7 +13,7 @@ mod jail;
 mod locate;
 mod tree;
 
-use std::path::PathBuf;
+use std::fs::File;
 
 pub use locate::own_cgroups;
 pub use tree::{Tree, V2_CONTROLLERS};
@@ -46,8 +46,8 @@ impl<T> Controllers<T> {
 }
 
 /// Where the server reads the figures of jails.
-#[derive(Clone, Debug)]
-pub struct JailsPaths {
+#[derive(Debug)]
+pub struct JailsFolders {
     pub version: Version,
-    pub folders: Controllers<PathBuf>,
+    pub folders: Controllers<File>,
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::unistd::chown;
 
-use super::{Controllers, JailsPaths, Version, locate};
+use super::{Controllers, JailsFolders, Version, locate};
 use crate::runtime::command::CORES;
 
 const PREFIX: &str = "nscell-";
@@ -105,7 +105,7 @@ impl Tree {
         // Beyond the budget, which is for runs: room for the jails that wait in the pool.
         let limit_mb = memory_budget_mb.saturating_add(memory_budget_mb / 16 + 32).min(1 << 40);
         write(
-            &self.jails_paths().folders.memory.join(self.memory_limit_file()),
+            &self.hierarchies[self.controllers.memory].top.join("jails").join(self.memory_limit_file()),
             &(limit_mb << 20).to_string(),
         )?;
         if self.version == Version::V1 {
@@ -125,11 +125,11 @@ impl Tree {
         Ok(())
     }
 
-    pub fn jails_paths(&self) -> JailsPaths {
-        JailsPaths {
-            version: self.version,
-            folders: self.controllers.map(|index| self.hierarchies[*index].top.join("jails")),
-        }
+    pub fn open_jails(&self) -> io::Result<JailsFolders> {
+        let Controllers { memory, pids, cpu, cpu_time } =
+            self.controllers.map(|index| File::open(self.hierarchies[*index].top.join("jails")));
+        let folders = Controllers { memory: memory?, pids: pids?, cpu: cpu?, cpu_time: cpu_time? };
+        Ok(JailsFolders { version: self.version, folders })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
