@@ -95,9 +95,11 @@ def test_the_loaded_zygote_is_like_cold(daemon, ending):
 @pytest.mark.toolchains
 def test_the_zygote_is_chosen_by_imports_and_reseeds_numpy(daemon):
     assert daemon.run("import sys; print('numpy' in sys.modules)")["stdout"] == "False\n"
-    code = "import sys; print('pandas' in sys.modules); import os, numpy as np; print(np.random.rand())"
-    loaded, numbers = zip(*(daemon.run(code)["stdout"].split() for _ in range(4)), strict=True)
-    assert (set(loaded), len(set(numbers))) == ({"True"}, 4)
+    peek = "import sys; print(sum(name in sys.modules for name in ('numpy', 'pandas', 'matplotlib')))\n"
+    for count, code in enumerate(["import os, numpy", "import pandas", "import pandas; pandas.Series.plot"], 1):
+        code = f"{peek}{code}\nimport numpy as np; print(np.random.rand())"
+        loaded, numbers = zip(*(daemon.run(code)["stdout"].split() for _ in range(4)), strict=True)
+        assert (set(loaded), len(set(numbers))) == ({str(count)}, 4)
 
 
 def test_zygotes_are_replaced_so_that_hash_seeds_change():

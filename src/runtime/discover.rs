@@ -112,14 +112,12 @@ impl Catalog {
             definition,
             programs,
             host_programs,
-            lean_zygote: None,
-            loaded_zygote: None,
+            zygotes: Vec::new(),
         };
         if runtime.definition.kind == Kind::Python && config.pool.warm && runtime.is_plain_python() {
-            let preload = runtime.definition.preload.clone();
-            runtime.lean_zygote = Some(self.add_zygote(&runtime, name.into(), vec![]));
-            runtime.loaded_zygote =
-                (!preload.is_empty()).then(|| self.add_zygote(&runtime, format!("{name}+preload"), preload));
+            let preload = &runtime.definition.preload;
+            runtime.zygotes =
+                (0..=preload.len()).map(|count| self.add_zygote(&runtime, &preload[..count])).collect();
         }
         self.runtimes.push(runtime);
         Ok(())
@@ -132,12 +130,13 @@ impl Catalog {
         })
     }
 
-    fn add_zygote(&mut self, runtime: &Runtime, name: String, preload: Vec<String>) -> usize {
+    fn add_zygote(&mut self, runtime: &Runtime, preload: &[String]) -> usize {
+        let name = preload.last().map_or(runtime.name.clone(), |last| format!("{}+{last}", runtime.name));
         let variables =
             Variables::new(runtime, &Bounds::DEFAULTS).with("source", format!("{WORKSPACE}/main.py"));
         let (argv, env) =
             (variables.expand(&runtime.definition.run), variables.environment(&BTreeMap::new()));
-        self.zygotes.push(ZygoteProfile { name, root: runtime.root, argv, env, preload });
+        self.zygotes.push(ZygoteProfile { name, root: runtime.root, argv, env, preload: preload.to_vec() });
         self.zygotes.len() - 1
     }
 }

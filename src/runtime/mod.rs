@@ -57,8 +57,8 @@ pub struct Runtime {
     pub libstdbuf: Option<&'static str>,
     pub root: usize,
     pub compile_root: usize,
-    pub lean_zygote: Option<usize>,
-    pub loaded_zygote: Option<usize>,
+    /// Empty unless it can start warm. Number N has the first N modules of `preload`.
+    pub zygotes: Vec<usize>,
 }
 
 /// What a jail's read-only root is made from.

@@ -102,13 +102,19 @@ impl<'a> Source<'a> {
             && (words.is_empty() || words.iter().any(|word| self.code.contains(word)))
     }
 
-    /// Whether the code seems to import one of the Python `modules`, or a sibling in the same package.
-    pub fn imports_any(&self, modules: &[String]) -> bool {
-        let mut packages = modules
-            .iter()
-            .filter_map(|module| module.split('.').next())
-            .filter(|package| self.code.contains(package));
-        packages.any(|package| {
+    /// How many of the runtime's `preload` modules the code should find loaded: up to the last that it imports.
+    pub fn preload_count(&self) -> usize {
+        let modules = &self.runtime.definition.preload;
+        let Some(last) = modules.iter().rposition(|module| self.imports(module)) else { return 0 };
+        // pandas and seaborn import matplotlib themselves, and pandas only when it is asked to draw.
+        let draws = ["plot", "hist"].iter().any(|word| self.code.contains(word));
+        let matplotlib = modules.iter().rposition(|module| draws && module.starts_with("matplotlib"));
+        1 + last.max(matplotlib.unwrap_or(0))
+    }
+
+    /// Whether the code seems to import the Python `module`, or a sibling in the same package.
+    fn imports(&self, module: &str) -> bool {
+        module.split('.').next().filter(|package| self.code.contains(package)).is_some_and(|package| {
             let statements = regex!(r"(?m)(?:^|[;:])[ \t]*(?:import[ \t]+([^\n;#]+)|from[ \t]+(\w+))")
                 .captures_iter(self.code);
             let mut names = statements

@@ -17,6 +17,8 @@ use crate::spawner::message::Spec;
 const MAX_SHELVES: usize = 12;
 /// A shelf that has not been used for this long is cleared.
 const SHELF_LIFE: Duration = Duration::from_secs(60);
+/// The first jail off a full shelf is replaced this much later, so that building does not slow a short run.
+const RESTOCK_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Pool {
     /// The most jails on one shelf.
@@ -60,8 +62,10 @@ impl Pool {
         if daemon.private {
             lock(&self.shelves).entry(cold).or_insert(Shelf::new(0, false)).ready.push_back(first);
         } else {
-            let python =
-                daemon.catalog.find("python").and_then(|python| Some((python.root, python.lean_zygote?)));
+            let python = daemon
+                .catalog
+                .find("python")
+                .and_then(|python| Some((python.root, *python.zygotes.first()?)));
             let warm = python.map(|(root, zygote)| Spec { root, zygote: Some(zygote), ..cold });
             for spec in [cold].into_iter().chain(warm) {
                 lock(&self.shelves).insert(spec, Shelf::new(self.size, true));
@@ -80,7 +84,7 @@ impl Pool {
 
     pub async fn take(&'static self, daemon: &'static Daemon, spec: Spec) -> Result<Jail, Failure> {
         let (waiter, built) = oneshot::channel();
-        {
+        let well_stocked = {
             let mut shelves = lock(&self.shelves);
             if shelves.len() >= MAX_SHELVES && !shelves.contains_key(&spec) {
                 let oldest = shelves
@@ -96,8 +100,16 @@ impl Pool {
                 Some(jail) => _ = waiter.send(Ok(jail)),
                 None => shelf.waiters.push_back(waiter),
             }
+            shelf.ready.len() + 1 == self.size
+        };
+        if well_stocked {
+            tokio::spawn(async move {
+                tokio::time::sleep(RESTOCK_DELAY).await;
+                self.restock(daemon, spec);
+            });
+        } else {
+            self.restock(daemon, spec);
         }
-        self.restock(daemon, spec);
         built.await.unwrap_or_else(|_| Err(Failure::new("get a jail", nix::Error::ECANCELED)))
     }
 

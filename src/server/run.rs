@@ -180,7 +180,9 @@ impl<'a> Program<'a> {
                 .into(),
         };
         let zygote = plan.choose_zygote(daemon).await;
-        if zygote.is_none() && build.is_none() {
+        let all_loaded =
+            zygote.is_some() && zygote == plan.runtime.and_then(|runtime| runtime.zygotes.last().copied());
+        if !all_loaded && build.is_none() {
             daemon.prepared.start(daemon, plan, true);
         }
         Ok(Ok(Self { daemon, plan, exec, source_path, inputs: OnceCell::new(), build, zygote }))
@@ -330,12 +332,9 @@ impl Plan {
         {
             return None;
         }
-        let runtime = source.runtime;
         // matplotlib reads the one in the working directory as it is imported.
-        let loaded = runtime.loaded_zygote.filter(|_| {
-            source.imports_any(&runtime.definition.preload) && !request.files.contains_key("matplotlibrc")
-        });
-        let zygote = loaded.or(runtime.lean_zygote)?;
+        let count = if request.files.contains_key("matplotlibrc") { 0 } else { source.preload_count() };
+        let zygote = *source.runtime.zygotes.get(count)?;
         let importable = request
             .files
             .keys()

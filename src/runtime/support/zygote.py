@@ -68,6 +68,12 @@ class Zygote:
             except ModuleNotFoundError as error:
                 if error.name != name.partition(".")[0]:
                     raise
+        # The rest of start-up would search the path in each worker, with the same answers.
+        site: Any = sys.modules["site"]
+        if site.ENABLE_USER_SITE:
+            site.execusercustomize()
+            site.execusercustomize = int
+        sys.path_importer_cache[sys.argv[0]] = None
         gc.collect()
         # A fork would lose the threads, and hand the descriptors to every worker. The listing itself is one.
         if len(os.listdir("/proc/self/task")) > 1 or len(os.listdir("/proc/self/fd")) > OWN_PID_NAMESPACE + 2:
@@ -162,10 +168,25 @@ class Zygote:
         return _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CONTROL)
 
 
-def forget_shared_randomness() -> None:
+def find_numpy_key() -> Any:
+    """The key of numpy's global generator, in place. Filling it copies one page, and `seed` copies 170."""
+    try:
+        generator = sys.modules["numpy.random"].get_bit_generator()
+        expected = generator.state["state"]["key"].tobytes()
+    except (AttributeError, KeyError):
+        return None
+    if type(generator).__name__ != "MT19937":
+        return None
+    key = (ctypes.c_char * len(expected)).from_address(generator.ctypes.state_address)
+    return key if key.raw == expected else None
+
+
+def forget_shared_randomness(numpy_key: Any) -> None:
     """Python reseeds `random` at a fork. These it does not."""
     modules: dict[str, Any] = sys.modules
-    if "numpy.random" in modules:
+    if numpy_key is not None:
+        numpy_key.raw = os.urandom(len(numpy_key))
+    elif "numpy.random" in modules:
         modules["numpy.random"].seed()
     if "torch" in modules:
         modules["torch"].seed()
@@ -230,11 +251,12 @@ def serve(load: Callable[[str], dict[str, Any]]) -> None:
         # Exit handlers run last to first, so this one follows those of the preloaded modules and of the program.
         atexit.register(quick_exit.run)
         zygote.warm_up()
+        numpy_key = find_numpy_key()
         quick_exit.freeze()
         packages = sorted({name.partition(".")[0] for name in sys.modules})
         os.write(CONTROL, json.dumps({"Ready": " ".join(packages)}).encode())
         init = zygote.enter_jail(zygote.fork_workers())
-        forget_shared_randomness()
+        forget_shared_randomness(numpy_key)
         quick_exit.renew_main()
         take_job(init)
     except BaseException as error:

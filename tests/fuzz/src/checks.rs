@@ -67,21 +67,21 @@ pub fn source(data: &[u8]) {
     for kind in [Kind::Python, Kind::Javascript, Kind::C, Kind::Java] {
         let runtime = Runtime {
             name: "fuzz".into(),
-            definition: Definition { kind, source: "main.c".into(), ..Definition::default() },
+            definition: Definition { kind, source: "main.c".into(), preload: vec!["numpy".into()], ..Definition::default() },
             programs: BTreeMap::new(),
             host_programs: Vec::new(),
             bin: None,
+            libstdbuf: None,
             root: 0,
             compile_root: 0,
-            lean_zygote: None,
-            loaded_zygote: None,
+            zygotes: Vec::new(),
         };
         let source = Source { runtime: &runtime, code: &code, files: &files };
         let name = source.file_name();
         assert!(name.len() <= 255 && !name.contains(['/', '\0']) && !name.starts_with(['.', '-']), "{name}");
         let main = source.describe(Variables::default()).expand(&["{main}".into()]);
         assert!(main.iter().all(|word| !word.starts_with(['-', '@']) && !word.contains('\0')), "{main:?}");
-        assert!(!source.imports_any(&["numpy".into()]) || code.contains("numpy"));
+        assert!(source.preload_count() == 0 || code.contains("numpy"));
     }
 }
 
