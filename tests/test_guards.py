@@ -1,6 +1,7 @@
 """What a program cannot do to the host, the daemon or another run."""
 
 import errno
+import functools
 import json
 import platform
 import secrets
@@ -163,8 +164,12 @@ def test_allowed_calls_are_refused_for_some_arguments(python):
 
 
 @x86_64_only
-def test_the_x32_entry_is_refused(python):
-    assert not_refused(python, {str(number): [1 << 30 | number, *[-1] * 6] for number in range(548)}) == {}
+@pytest.mark.parametrize("warm", [False, True])
+def test_the_x32_entry_is_refused(warm):
+    """With a daemon of its own, because under the unit systemd's filter kills the caller first."""
+    calls = {str(number): [1 << 30 | number, *[-1] * 6] for number in range(548)}
+    with Daemon() as daemon:
+        assert not_refused(functools.partial(daemon.run, warm=warm), calls) == {}
 
 
 @x86_64_only

@@ -207,7 +207,7 @@ subprocess.run("id -un >made", shell=True)
         ('base = "python"\nprefix = "/etc"', "none of this runtime's programs"),
         ('base = "python"\nroot = "/etc"', "found no python3"),
         ('base = "python"\nlimits = { memory_mb = 99999 }', "ceiling"),
-        ('base = "python"\naliases = ["js"]', "javascript"),
+        ('base = "python"\naliases = ["dash"]', "already means sh"),
         ('base = "python"\nrun = ["{pyhton}", "{source}"]', "{pyhton}"),
         ('base = "python"\nmounts = [{ source = "/etc", target = "/proc/x" }]', "cannot be a target"),
         ('base = "python"\nmounts = [{ source = "/etc", target = "/usr/no-such-folder" }]', "read-only folder"),

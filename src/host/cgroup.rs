@@ -144,7 +144,7 @@ fn user_manager(top: &Path) -> Result<(), Check> {
             format!("systemd does not delegate these controllers to users: {}", lacking.join(", ")),
             "`sudo mkdir -p /etc/systemd/system/user@.service.d && \
              printf '[Service]\\nDelegate=cpu memory pids\\n' | sudo tee /etc/systemd/system/user@.service.d/nscell.conf && \
-             sudo systemctl daemon-reload`",
+             sudo systemctl daemon-reload && systemctl --user daemon-reexec`",
         ));
     }
     if !scope::user_bus().exists() {
@@ -176,7 +176,7 @@ fn by_hand(own: &Path) -> String {
     };
     format!(
         "{first}start nscell alone in a cgroup. In a container: `cd /sys/fs/cgroup && mkdir -p rest nscell && \
-         for p in $(cat cgroup.procs); do echo $p >rest/cgroup.procs; done; \
+         for p in $(cat cgroup.procs); do echo $p >rest/cgroup.procs; done 2>/dev/null; \
          echo +cpu +memory +pids >cgroup.subtree_control && \
          sh -c 'echo $$ >nscell/cgroup.procs && exec nscell serve'`"
     )

@@ -136,12 +136,13 @@ def test_with_user_namespaces_off_nothing_runs_and_the_fix_works(setting, run):
 
 
 def test_a_covered_proc_is_named():
-    def hardened(command, **options):
-        return sh(f"systemd-run -qPG --wait -p ProtectKernelTunables=yes {command}", **options)
+    def masked(command, **options):
+        script = f"mount --bind /dev/null /proc/kcore && {command}"
+        return sh(f"unshare --mount sh -c {shlex.quote(script)}", **options)
 
-    assert "ProtectKernelTunables" in refused(hardened)
-    ok, checks = doctor(hardened)
-    assert not ok and "/proc/sys" in checks["/proc"]["detail"]
+    assert "systempaths=unconfined" in refused(masked)
+    ok, checks = doctor(masked)
+    assert not ok and "/proc/kcore" in checks["/proc"]["detail"]
 
 
 def test_an_old_kernel_is_named():
@@ -154,7 +155,13 @@ def test_in_a_container_without_systemd_the_fix_works():
     script = f"""
         umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && mount -t tmpfs none /run || exit
         fix=$({FIRST_COMMAND} 2>&1 | grep -o '`cd [^`]*' | tr -d '`')
-        eval "${{fix/nscell serve/nscell run -c print\\\\(42\\\\)}}"
+        eval "$fix &"
+        while kill -0 $! && [ ! -S /run/nscell/nscell.sock ]; do sleep 0.1; done
+        {FIRST_COMMAND} --socket /run/nscell/nscell.sock
     """
-    container = "systemd-run -q --scope -p Delegate=yes unshare --cgroup --mount --pid --fork --mount-proc"
-    assert sh(f"{container} bash -c {shlex.quote(script)}").stdout == "42\n"
+    enter = f"echo 0 >box/cgroup.procs && cd / && exec unshare --cgroup --mount-proc bash -c {shlex.quote(script)}"
+    engine = f"""
+        cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup) && mkdir engine box && echo 0 >engine/cgroup.procs &&
+        echo +cpu +memory +pids >cgroup.subtree_control && unshare --pid --fork sh -c {shlex.quote(enter)}
+    """
+    assert sh(f"systemd-run -q --scope -p Delegate=yes sh -c {shlex.quote(engine)}").stdout == "42\n"
