@@ -67,7 +67,12 @@ pub fn source(data: &[u8]) {
     for kind in [Kind::Python, Kind::Javascript, Kind::C, Kind::Java] {
         let runtime = Runtime {
             name: "fuzz".into(),
-            definition: Definition { kind, source: "main.c".into(), preload: vec!["numpy".into()], ..Definition::default() },
+            definition: Definition {
+                kind,
+                source: "main.c".into(),
+                preload: vec!["numpy".into()],
+                ..Definition::default()
+            },
             programs: BTreeMap::new(),
             host_programs: Vec::new(),
             bin: None,
