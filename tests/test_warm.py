@@ -66,6 +66,12 @@ def test_warm_is_like_cold(daemon, name):
     assert visible(warm) == visible(cold)
 
 
+@pytest.mark.parametrize("fields", [{}, {"stdin_open": True}, {"cases": [{"stdin": "x"}]}], ids=str)
+def test_stdin_and_stdout_are_alike_for_any_input(daemon, fields):
+    warm, cold = (daemon.run(PROGRAMS["streams"], warm=warm, **fields) for warm in (True, False))
+    assert warm["stdout"].splitlines()[:2] == cold["stdout"].splitlines()[:2] != []
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"env": {"PYTHONPATH": "lib"}}, {"env": {"TZ": "UTC"}}, {"files": {"random.py": ""}}, {"cwd": "/tmp"}],
@@ -95,7 +101,8 @@ def test_the_loaded_zygote_is_like_cold(daemon, ending):
 @pytest.mark.toolchains
 def test_the_zygote_is_chosen_by_imports_and_reseeds_numpy(daemon):
     assert daemon.run("import sys; print('numpy' in sys.modules)")["stdout"] == "False\n"
-    peek = "import sys; print(sum(name in sys.modules for name in ('numpy', 'pandas', 'matplotlib')))\n"
+    # cycler comes with matplotlib, whose own name would count as a wish to plot.
+    peek = "import sys; print(sum(name in sys.modules for name in ('numpy', 'pandas', 'cycler')))\n"
     for count, code in enumerate(["import os, numpy", "import pandas", "import pandas; pandas.Series.plot"], 1):
         code = f"{peek}{code}\nimport numpy as np; print(np.random.rand())"
         loaded, numbers = zip(*(daemon.run(code)["stdout"].split() for _ in range(4)), strict=True)

@@ -171,10 +171,10 @@ pub async fn execute(
 
 /// Fixed input is a file, so a program can ask its size and nothing need pump it. Open input is a pipe.
 fn make_stdin(data: &[u8], open: bool) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
-    if !open && !data.is_empty() {
+    if !open {
         return Ok((crunch(data.len(), || sealed_file(data))?.into(), None));
     }
-    output::pipe().map(|(reader, writer)| (reader, open.then_some(writer)))
+    output::pipe().map(|(reader, writer)| (reader, Some(writer)))
 }
 
 /// Writes `first`, then whatever the client sends. Never returns.

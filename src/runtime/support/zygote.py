@@ -35,7 +35,7 @@ SECCOMP_MODE_FILTER, SECCOMP_SET_MODE_FILTER = 2, 1
 CAPABILITY_VERSION_3 = 0x20080522
 
 libc = ctypes.PyDLL(None, use_errno=True)
-setns, prctl, capset = libc.setns, libc.prctl, libc.capset
+setns, prctl, capset, lseek = libc.setns, libc.prctl, libc.capset, libc.lseek
 
 
 def must(result: int) -> int:
@@ -68,6 +68,9 @@ class Zygote:
             except ModuleNotFoundError as error:
                 if error.name != name.partition(".")[0]:
                     raise
+        # With pyarrow, that could start threads.
+        if "pandas" in sys.modules and "pyarrow" not in sys.modules:
+            exercise_pandas(sys.modules["pandas"])
         # The rest of start-up would search the path in each worker, with the same answers.
         site: Any = sys.modules["site"]
         if site.ENABLE_USER_SITE:
@@ -168,6 +171,18 @@ class Zygote:
         return _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CONTROL)
 
 
+def exercise_pandas(pandas: Any) -> None:
+    """Its first calls import modules and fill caches, which each worker would otherwise do again."""
+    with sys.modules["warnings"].catch_warnings(record=True), sys.modules["contextlib"].suppress(Exception):
+        # Enough for Python to specialise the code.
+        for _ in range(10):
+            table = pandas.read_csv(io.StringIO("name,count,price\na,1,0.5\nb,2,\na,3,2.5\n"))
+            totals = table.groupby("name").sum().reset_index()
+            table = table.merge(totals, on="name").sort_values("name").fillna(0)
+            str(table[table["count_x"] > 1]["price_x"].mean())
+            str(pandas.DataFrame({"number": [1, 2]}).describe())
+
+
 def find_numpy_key() -> Any:
     """The key of numpy's global generator, in place. Filling it copies one page, and `seed` copies 170."""
     try:
@@ -227,7 +242,9 @@ def take_job(init: _socket.socket) -> None:
     for variable in variables:
         name, _, value = variable.partition("=")
         os.environ[name] = value
-    reopen("stdin", 0, "r", not buffered)
+    # The zygote's own stream suits a file, which input is unless the client keeps it open.
+    if buffered or lseek(0, 0, os.SEEK_CUR) < 0:
+        reopen("stdin", 0, "r", not buffered)
     if buffered:
         del os.environ["PYTHONUNBUFFERED"]
         reopen("stdout", 1, "w", False)
