@@ -206,3 +206,17 @@ def test_the_queue_is_bounded(bound, stdin, patient):
         blocker.finish()
         for connection in [first, second] if patient else [first]:
             assert connection.receive()["result"]["status"] == "ok"
+
+
+def test_several_spawners_share_the_work_and_no_uid():
+    """As on a host with many cores."""
+    with Daemon("[pool]\nspawners = 3\n[scheduler]\nslots = 9") as daemon:
+        family = Family(daemon)
+        runs = [Held(daemon, wait=False, warm=warm) for warm in (True, False) * 9]
+        for run in runs:
+            run.wait()
+        uids = {family.program(run).status()["Uid"][0] for run in runs}
+        assert len(uids) == len(runs) and len(family.zygotes()) == 3
+        for run in runs:
+            with run:
+                run.finish()

@@ -31,8 +31,8 @@ use crate::sys;
 use cgroup::{JailsFolders, Tree};
 use uids::UidBlock;
 
-/// One spawner builds about a thousand jails a second, which keeps this many cores busy with short runs.
-const CORES_PER_SPAWNER: usize = 4;
+/// One spawner builds about 650 jails a second, which keeps this many cores busy with the shortest runs.
+const CORES_PER_SPAWNER: usize = 3;
 
 /// All that the keeper and the spawners know.
 struct Setting<'a> {
