@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from subject import pss_mb
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import harness  # type: ignore[import-not-found]  # noqa: E402
 import outside  # type: ignore[import-not-found]  # noqa: E402
@@ -28,7 +30,7 @@ WARM_UP_RUNS = 1000
 # One set of limits for most runs, so that the pool is the same size at both counts.
 CONFIG = "[defaults]\nmemory_mb = 48\npids = 16\ndisk_mb = 4\noutput_bytes = 10000\n"
 # The kernel frees dead cgroups lazily, and an allocator keeps some of what it has had. All else must not grow at all.
-SLACK = {"dying cgroups": 200, "memory of the daemon, KiB": 8192}
+SLACK = {"dying cgroups": 200, "memory of the daemon, KiB": 8192, "a waiting jail, KiB": 256}
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ def census(daemon: harness.Daemon) -> dict[str, int]:
     family = outside.Family(daemon)
     everyone = family.everyone()
     lasting = [family.server, family.keeper, family.spawner, *family.zygotes()]
+    jails_mb = pss_mb(process.pid for process in family.jailed())
     return {
         "processes": len(everyone),
         "descriptors": sum(len(process.descriptors()) for process in everyone),
@@ -129,6 +132,7 @@ def census(daemon: harness.Daemon) -> dict[str, int]:
         "live cgroups": len(family.jail_cgroups()),
         "dying cgroups": dying_cgroups(family),
         "memory of the daemon, KiB": sum(int(process.status()["RssAnon"][0]) for process in lasting),
+        "a waiting jail, KiB": int(jails_mb * 1e6 / 1024 / len(family.inits())),
     }
 
 
