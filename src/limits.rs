@@ -79,6 +79,11 @@ impl Bounds {
             .find_map(|((name, asked), (_, ceiling))| (asked? > ceiling?).then_some((name, ceiling?)))
     }
 
+    /// `cpus` in thousandths of a core.
+    pub fn milli_cpus(&self) -> Option<u64> {
+        self.cpus.map(|cpus| (cpus * 1000.0).round() as u64)
+    }
+
     pub fn to_limits(self) -> Limits {
         Limits {
             wall_ms: Some(self.wall_ms),

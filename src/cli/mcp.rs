@@ -69,7 +69,7 @@ async fn serve(args: Args, client: Client) -> Result<()> {
 fn offered(names: &[String], info: &Info) -> Result<Vec<RuntimeInfo>> {
     let mut offered = Vec::new();
     for name in names {
-        let runtime = Settings::find(&info.runtimes, name).with_context(|| {
+        let runtime = RuntimeInfo::find(&info.runtimes, name).with_context(|| {
             let known: Vec<_> = info.runtimes.iter().map(|runtime| runtime.name.as_str()).collect();
             format!("no runtime {name:?}; this host has: {}", known.join(", "))
         })?;

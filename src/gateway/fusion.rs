@@ -14,7 +14,9 @@ use tokio::time::{Instant, timeout_at};
 use super::{Gateway, Refusal, Shared, body};
 use crate::Error;
 use crate::batch::object::Object;
-use crate::protocol::{Artifact, Bytes, ErrorCode, ErrorReply, Info, Limits, RunRequest, RunResult, Status};
+use crate::protocol::{
+    Artifact, Bytes, ErrorCode, ErrorReply, Info, Limits, RunRequest, RunResult, RuntimeInfo, Status,
+};
 
 /// verl waits for both timeouts and 10 s more, and gives up for good unless it has a 504 by then.
 const QUEUE_TIME: Duration = Duration::from_secs(8);
@@ -157,10 +159,7 @@ pub fn remarks(result: &RunResult) -> impl Iterator<Item = String> {
 }
 
 fn comment(info: &Info, language: &str) -> &'static str {
-    let is_named = |name: &String| name.eq_ignore_ascii_case(language);
-    let runtime =
-        info.runtimes.iter().find(|runtime| is_named(&runtime.name) || runtime.aliases.iter().any(is_named));
-    match runtime.map(|runtime| runtime.name.as_str()) {
+    match RuntimeInfo::find(&info.runtimes, language).map(|runtime| runtime.name.as_str()) {
         Some("javascript" | "typescript" | "c" | "cpp" | "go" | "java" | "rust") => "//\n",
         _ => "#\n",
     }

@@ -27,12 +27,6 @@ impl Settings {
     pub fn language_names(&self) -> Vec<&str> {
         self.languages.iter().map(|runtime| runtime.name.as_str()).collect()
     }
-
-    /// The runtime among `runtimes` that has this name or alias.
-    pub fn find<'a>(runtimes: &'a [RuntimeInfo], name: &str) -> Option<&'a RuntimeInfo> {
-        let named = |known: &String| known.eq_ignore_ascii_case(name);
-        runtimes.iter().find(|runtime| named(&runtime.name) || runtime.aliases.iter().any(named))
-    }
 }
 
 pub struct Sandbox {
@@ -55,7 +49,7 @@ impl Sandbox {
 
     pub fn request(&self, language: Option<&str>, code: String) -> Result<RunRequest, Error> {
         let languages = &self.settings.languages;
-        let runtime = language.map_or(languages.first(), |name| Settings::find(languages, name));
+        let runtime = language.map_or(languages.first(), |name| RuntimeInfo::find(languages, name));
         let runtime = runtime.ok_or_else(|| {
             let names = self.settings.language_names().join(", ");
             ErrorReply::new(ErrorCode::UnsupportedLanguage, format!("language must be one of: {names}"))

@@ -58,6 +58,14 @@ pub struct RuntimeInfo {
     pub compiled: bool,
 }
 
+impl RuntimeInfo {
+    /// The one among `runtimes` that has this name or alias.
+    pub(crate) fn find<'a>(runtimes: &'a [Self], name: &str) -> Option<&'a Self> {
+        let named = |known: &String| known.eq_ignore_ascii_case(name);
+        runtimes.iter().find(|runtime| named(&runtime.name) || runtime.aliases.iter().any(named))
+    }
+}
+
 /// A runtime that this host lacks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

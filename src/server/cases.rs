@@ -17,7 +17,8 @@ pub async fn run_all(program: &Program<'_>, cases: &[Case], asker: &Asker) -> Re
     let (daemon, plan) = (program.daemon, program.plan);
     // All cases together may return what one run at the ceiling could.
     let mut output_room = 2 * daemon.ceilings.output_bytes;
-    let (mut artifact_room, mut file_room) = (plan.collect(daemon).max_bytes, plan.collect(daemon).max_files);
+    let caps = plan.collect(daemon);
+    let (mut artifact_room, mut file_room) = (caps.max_bytes, caps.max_files);
     let runs: Vec<_> = cases.iter().map(|case| run_case(program, case, asker)).collect();
     let mut runs = stream::iter(runs).buffered(2 * daemon.scheduler.slots() + 6);
     let mut results = Vec::new();
@@ -54,10 +55,9 @@ async fn run_case(program: &Program<'_>, case: &Case, asker: &Asker) -> Result<R
         let (how, tolerance) =
             (request.compare.unwrap_or_default(), request.tolerance.unwrap_or(DEFAULT_TOLERANCE));
         let place = crunch(output.kept.len(), || difference(&output.kept, expected, how, tolerance));
-        wrong = place.map(|place| format!("The output differs from the expected answer at {place}."));
-        wrong = wrong
-            .take()
-            .or(output.is_cut().then(|| "The output is far longer than the expected answer.".into()));
+        wrong = place
+            .map(|place| format!("The output differs from the expected answer at {place}."))
+            .or_else(|| output.is_cut().then(|| "The output is far longer than the expected answer.".into()));
     };
     let mut result = program.run(&case.stdin, keep, asker, compare).await?;
     if result.status == Status::Ok && wrong.is_some() {

@@ -33,8 +33,8 @@ pub struct Plan {
 }
 
 pub fn spec_for(root: usize, bounds: &Bounds) -> Spec {
-    let Bounds { memory_mb, pids, disk_mb, cpus, .. } = *bounds;
-    let milli_cpus = cpus.map(|cpus| (cpus * 1000.0).round() as u64);
+    let Bounds { memory_mb, pids, disk_mb, .. } = *bounds;
+    let milli_cpus = bounds.milli_cpus();
     Spec { root, zygote: None, memory_mb, pids, disk_mb, milli_cpus, read_only: false, session: false }
 }
 

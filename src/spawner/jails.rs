@@ -72,12 +72,11 @@ impl<'a> Jails<'a> {
     /// The server is not trusted to stay within the operator's ceilings.
     fn clamp(&self, spec: &Spec) -> Spec {
         let ceilings = &self.site.setting.ceilings;
-        let most_cpus = ceilings.cpus.map(|cpus| (cpus * 1000.0).round() as u64);
         Spec {
             memory_mb: spec.memory_mb.clamp(1, ceilings.memory_mb),
             pids: spec.pids.clamp(1, ceilings.pids),
             disk_mb: spec.disk_mb.clamp(1, ceilings.disk_mb),
-            milli_cpus: [spec.milli_cpus, most_cpus]
+            milli_cpus: [spec.milli_cpus, ceilings.milli_cpus()]
                 .into_iter()
                 .flatten()
                 .min()
