@@ -16,10 +16,12 @@ mod client;
 pub mod protocol;
 
 pub use client::{
-    Client, Connected, Endpoint, Error, GatewayAddress, PendingAudit, Port, Process, ReconnectingClient, Run,
-    RunEvent, Session, Stdin,
+    Client, Connected, Download, Endpoint, Error, GatewayAddress, PendingAudit, Port, Process,
+    ReconnectingClient, Run, RunEvent, Session, Stdin, Upload,
 };
 
+#[cfg(feature = "cli")]
+mod archive;
 #[cfg(feature = "cli")]
 mod config;
 #[cfg(feature = "cli")]

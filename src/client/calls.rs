@@ -86,6 +86,13 @@ impl Client {
         self.call(op, &fields).await
     }
 
+    /// The fields of such an operation.
+    pub(super) fn on_files(&self, session: &str, options: &impl Serialize) -> Value {
+        let mut fields = json!(options);
+        (fields["session"], fields["user"]) = (session.into(), self.file_user.as_deref().into());
+        fields
+    }
+
     pub(super) fn place<T>(&self, fields: T, has_one: bool) -> Placed<'_, T> {
         Placed { fields, environment: self.environment.as_deref().filter(|_| !has_one) }
     }

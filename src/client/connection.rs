@@ -75,8 +75,18 @@ impl Connection {
     }
 
     pub fn send(self: &Arc<Self>, op: &str, fields: &impl Serialize) -> Result<Call, Error> {
+        self.send_attached(op, fields, None)
+    }
+
+    /// `data` follows in a frame of its own.
+    pub fn send_attached(
+        self: &Arc<Self>,
+        op: &str,
+        fields: &impl Serialize,
+        data: Option<&[u8]>,
+    ) -> Result<Call, Error> {
         let (caller, incoming) = mpsc::unbounded_channel();
-        let id = self.post(op, fields, Some(caller))?;
+        let id = self.post(op, fields, data, Some(caller))?;
         Ok(Call { connection: self.clone(), id, incoming, room: None })
     }
 
@@ -85,12 +95,15 @@ impl Connection {
         &self,
         op: &str,
         fields: &impl Serialize,
+        data: Option<&[u8]>,
         caller: Option<mpsc::UnboundedSender<Incoming>>,
     ) -> Result<u64, Error> {
         #[derive(Serialize)]
         struct Request<'a, T> {
             id: u64,
             op: &'a str,
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            attached: bool,
             #[serde(flatten)]
             fields: T,
         }
@@ -99,7 +112,9 @@ impl Connection {
             calls.last_id += 1;
             calls.last_id
         };
-        let frame = frame::encode(&Request { id, op, fields }).map_err(ErrorReply::invalid)?;
+        let mut frame = frame::encode(&Request { id, op, attached: data.is_some(), fields })
+            .map_err(ErrorReply::invalid)?;
+        data.map_or(Ok(()), |data| frame::attach(&mut frame, data)).map_err(ErrorReply::invalid)?;
         let size = frame.len() - frame::HEADER_BYTES;
         if size > MAX_REQUEST_BYTES {
             let message = format!("the request is {size} bytes; the most is {MAX_REQUEST_BYTES}");
@@ -172,11 +187,11 @@ impl Call {
             }
         };
         let fields = Fields { target: self.id, call: call.call, value, exception };
-        self.connection.post("tool_result", &fields, None).map(drop)
+        self.connection.post("tool_result", &fields, None, None).map(drop)
     }
 
     pub fn cancel(&self) {
-        let _ = self.connection.post("cancel", &serde_json::json!({ "target": self.id }), None);
+        let _ = self.connection.post("cancel", &serde_json::json!({ "target": self.id }), None, None);
     }
 }
 
@@ -212,12 +227,7 @@ async fn drive(
     let reading = async {
         let mut reader = BufReader::new(reader);
         loop {
-            let delivered = match frame::read(&mut reader).await {
-                Ok(Some(body)) => deliver(&body, &calls).await,
-                Ok(None) => Err(Error::Disconnected("it closed the connection".into())),
-                Err(error) => Err(Error::Disconnected(error.to_string())),
-            };
-            if let Err(error) = delivered {
+            if let Err(error) = deliver(&mut reader, &calls).await {
                 break error;
             }
         }
@@ -226,21 +236,31 @@ async fn drive(
     end(&calls, error);
 }
 
-async fn deliver(body: &[u8], calls: &Mutex<Calls>) -> Result<(), Error> {
+async fn read_frame(reader: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Error> {
+    let body = frame::read(reader).await.map_err(|error| Error::Disconnected(error.to_string()))?;
+    body.ok_or_else(|| Error::Disconnected("it closed the connection".into()))
+}
+
+/// Reads the next message, and hands it to its caller.
+async fn deliver(reader: &mut (impl AsyncRead + Unpin), calls: &Mutex<Calls>) -> Result<(), Error> {
     #[derive(Deserialize)]
     struct Frame {
         id: Option<u64>,
         event: Option<String>,
         data: Option<Box<RawValue>>,
+        #[serde(default)]
+        attached: bool,
         result: Option<Box<RawValue>>,
         error: Option<ErrorReply>,
     }
-    let frame: Frame = serde_json::from_slice(body).map_err(|error| Error::Protocol(error.to_string()))?;
+    let frame: Frame = serde_json::from_slice(&read_frame(reader).await?)
+        .map_err(|error| Error::Protocol(error.to_string()))?;
     let Some(id) = frame.id else {
         // An error that belongs to no call is about the connection itself.
         return frame.error.map_or(Ok(()), |error| Err(error.into()));
     };
     let incoming = match (frame.event.as_deref(), frame.data, frame.result, frame.error) {
+        _ if frame.attached => Incoming::Output(Stream::Stdout, read_frame(reader).await?.into()),
         (Some("stdout"), Some(data), ..) => Incoming::Output(Stream::Stdout, decode(&data)?),
         (Some("stderr"), Some(data), ..) => Incoming::Output(Stream::Stderr, decode(&data)?),
         (Some("call"), Some(data), ..) => Incoming::Call(decode(&data)?),

@@ -16,6 +16,7 @@ mod run;
 mod session;
 mod snapshots;
 mod test_set;
+mod transfer;
 
 pub use calls::Client;
 pub use endpoint::{Endpoint, GatewayAddress};
@@ -25,3 +26,4 @@ pub use process::Process;
 pub use reconnect::{Connected, ReconnectingClient};
 pub use run::{PendingAudit, Run, RunEvent, Stdin};
 pub use session::Session;
+pub use transfer::{Download, Upload};

@@ -8,7 +8,9 @@ use serde_json::json;
 
 use super::calls::Client;
 use super::error::Error;
-use crate::protocol::{ErrorCode, ErrorReply, PutAway, RunRequest, RunResult, SessionOptions};
+use crate::protocol::{
+    ErrorCode, ErrorReply, PutAway, RunRequest, RunResult, SessionOptions, SnapshotOptions,
+};
 
 /// How much of a file one request carries.
 const CHUNK_BYTES: usize = 4 << 20;
@@ -86,7 +88,8 @@ impl Session {
 
     /// Saves its files, and returns the name of an environment that starts from them.
     pub async fn snapshot(&self, name: Option<&str>) -> Result<String, Error> {
-        Ok(self.client.snapshot_session(&self.id, name, &Default::default()).await?.snapshot)
+        let options = SnapshotOptions { name: name.map(Into::into), ..SnapshotOptions::default() };
+        Ok(self.client.snapshot_session(&self.id, &options).await?.snapshot)
     }
 
     /// New sessions with its present files and its settings. Processes and variables are not copied.

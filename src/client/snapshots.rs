@@ -1,18 +1,13 @@
 //! Snapshots, forks and pauses.
 
-use std::collections::BTreeMap;
-
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::calls::Client;
-use super::connection::Incoming;
 use super::error::Error;
-use crate::protocol::{PutAway, SessionInfo, SnapshotInfo};
-
-/// How many pieces of an archive may lie unread before the daemon is held back.
-const UNREAD_PIECES: usize = 4;
+use super::transfer::{Download, Upload};
+use crate::protocol::{PutAway, SessionInfo, SnapshotInfo, SnapshotOptions, Snapshots};
 
 impl Client {
     /// Stops all of a session's processes, and its clocks.
@@ -44,17 +39,30 @@ impl Client {
         Ok(self.call::<Forks>("session_fork", &fields).await?.sessions)
     }
 
-    /// Saves a system session's files as an environment of the caller's tenant. Without `name`, it gets a new one.
+    /// Saves a system session's files as an environment of the caller's tenant.
     pub async fn snapshot_session(
         &self,
         session: &str,
-        name: Option<&str>,
-        notes: &BTreeMap<String, String>,
+        options: &SnapshotOptions,
     ) -> Result<SnapshotInfo, Error> {
-        self.call("session_snapshot", &json!({ "session": session, "name": name, "notes": notes })).await
+        let mut fields = json!(options);
+        fields["session"] = session.into();
+        self.call("session_snapshot", &fields).await
     }
 
-    /// Makes a snapshot of an image, from a registry that the operator has listed. `login` is a user and a password.
+    /// Makes a snapshot with the files of another, or of an image. No file is copied.
+    pub async fn copy_snapshot(
+        &self,
+        source: &str,
+        options: &SnapshotOptions,
+    ) -> Result<SnapshotInfo, Error> {
+        let mut fields = json!(options);
+        fields["snapshot"] = source.into();
+        self.call("snapshot_copy", &fields).await
+    }
+
+    /// Makes a snapshot of an image in a registry. `login` is a user and a password. Without a `name`, the snapshot is
+    /// named after the image's digest and gets its tag. It waits for the tenant's other pulls.
     pub async fn pull_snapshot(
         &self,
         image: &str,
@@ -69,13 +77,32 @@ impl Client {
         .await
     }
 
+    /// Makes a snapshot of each image in an archive, such as `docker save` writes.
+    pub fn load_snapshots(&self) -> Result<Upload<Snapshots>, Error> {
+        self.upload("snapshot_load", &json!({}))
+    }
+
     /// The tenant's snapshots, oldest first; with `only`, just that one.
     pub async fn list_snapshots(&self, only: Option<&str>) -> Result<Vec<SnapshotInfo>, Error> {
-        #[derive(Deserialize)]
-        struct Listing {
-            snapshots: Vec<SnapshotInfo>,
-        }
-        Ok(self.call::<Listing>("snapshot_list", &json!({ "snapshot": only })).await?.snapshots)
+        Ok(self.call::<Snapshots>("snapshot_list", &json!({ "snapshot": only })).await?.snapshots)
+    }
+
+    /// As [`Self::list_snapshots`], with the operator's images. `only` may also be a tag.
+    pub async fn list_images(&self, only: Option<&str>) -> Result<Vec<SnapshotInfo>, Error> {
+        Ok(self
+            .call::<Snapshots>("snapshot_list", &json!({ "snapshot": only, "images": true }))
+            .await?
+            .snapshots)
+    }
+
+    /// Gives a snapshot some tags, which other snapshots lose, and takes some away.
+    pub async fn tag_snapshot(
+        &self,
+        snapshot: &str,
+        tags: &[String],
+        untag: &[String],
+    ) -> Result<SnapshotInfo, Error> {
+        self.call("snapshot_update", &json!({ "snapshot": snapshot, "tags": tags, "untag": untag })).await
     }
 
     /// Sets one of a snapshot's notes. Empty text removes it.
@@ -93,24 +120,8 @@ impl Client {
         self.call::<IgnoredAny>("snapshot_remove", &json!({ "snapshot": snapshot })).await.map(drop)
     }
 
-    /// Writes a snapshot and its image as an OCI archive. The inner error is `archive`'s.
-    pub async fn export_snapshot(
-        &self,
-        snapshot: &str,
-        mut archive: impl std::io::Write,
-    ) -> Result<std::io::Result<()>, Error> {
-        let mut call = self.connection.send("snapshot_export", &json!({ "snapshot": snapshot }))?;
-        call.limit_unread(UNREAD_PIECES);
-        loop {
-            match call.next().await {
-                Incoming::Output(_, data) => {
-                    if let Err(error) = archive.write_all(&data) {
-                        return Ok(Err(error));
-                    }
-                }
-                Incoming::Reply(reply) => return reply.map(|_| archive.flush()),
-                Incoming::Call(_) => return Err(Error::Protocol("an export has called a tool".into())),
-            }
-        }
+    /// Packs a snapshot or an image, and any `more`, as an archive that `docker load` takes too.
+    pub fn export_snapshot(&self, snapshot: &str, more: &[String]) -> Result<Download, Error> {
+        self.download("snapshot_export", &json!({ "snapshot": snapshot, "more": more }))
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 
+use super::folders::Folder;
 use super::limits::{Bounds, LimitTable};
 use super::network::Network;
 use super::runtime::Definition;
@@ -135,7 +136,9 @@ table!(System {
     keep_ms: NonZeroU64 = positive(30 * 86_400_000),
     snapshots: usize = 4096,
     snapshots_mb: u64 = 102_400,
+    put_away_sessions: usize = 1024,
     registries: Vec<String> = Vec::new(),
+    folders: Vec<Folder> = Vec::new(),
     unbounded_disk_without_root: bool = false,
 });
 
@@ -195,6 +198,9 @@ impl Config {
                 &["server", "socket_mode"],
                 "write it in octal, between 0o600 and 0o777, such as 0o660",
             ));
+        }
+        if self.system.folders.iter().any(|folder| !folder.path.is_absolute()) {
+            return Err(self.error(&["system", "folders"], "each path must be absolute"));
         }
         for (table, dir) in [("environments", &self.environments.dir), ("storage", &self.storage.dir)] {
             if dir.as_ref().is_some_and(|dir| !dir.is_absolute()) {

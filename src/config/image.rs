@@ -1,10 +1,35 @@
-//! What an image says about its programs, beyond their user, folder and variables. The names are OCI's.
+//! What an image says about its programs. The names are OCI's.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+/// An OCI image's `config`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct ImageConfig {
+    #[serde(deserialize_with = "or_default")]
+    pub user: String,
+    #[serde(deserialize_with = "or_default")]
+    pub working_dir: String,
+    /// Each as `NAME=VALUE`.
+    #[serde(deserialize_with = "or_default")]
+    pub env: Vec<String>,
+    #[serde(flatten)]
+    pub settings: ImageSettings,
+}
+
+impl ImageConfig {
+    /// What no program could be given is left out.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let pairs =
+            self.env.iter().filter(|pair| !pair.contains('\0')).filter_map(|pair| pair.split_once('='));
+        pairs.filter(|(name, _)| !name.is_empty()).map(|(name, value)| (name.into(), value.into())).collect()
+    }
+}
+
+/// The part of that beyond the user, the folder and the variables.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct ImageSettings {

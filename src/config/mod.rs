@@ -4,6 +4,7 @@ mod address;
 pub mod budget;
 pub mod environment;
 mod file;
+pub mod folders;
 pub mod image;
 pub mod limits;
 pub mod network;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::environment::{Record, is_name};
-use super::image::ImageSettings;
+use super::image::{ImageConfig, ImageSettings};
 use super::reference::Reference;
 use crate::ipc::spawner::HolderId;
 pub use crate::ipc::spawner::LayerId;
@@ -40,7 +40,28 @@ pub struct Image {
     pub plain_layer: Option<LayerId>,
 }
 
+impl From<ImageConfig> for Image {
+    fn from(config: ImageConfig) -> Self {
+        Self {
+            env: config.variables(),
+            user: Some(config.user).filter(|user| !user.is_empty()),
+            cwd: Some(config.working_dir).filter(|cwd| !cwd.is_empty()),
+            settings: config.settings,
+            ..Self::default()
+        }
+    }
+}
+
 impl Image {
+    pub fn config(&self) -> ImageConfig {
+        ImageConfig {
+            user: self.user.clone().unwrap_or_default(),
+            working_dir: self.cwd.clone().unwrap_or_default(),
+            env: self.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            settings: self.settings.clone(),
+        }
+    }
+
     pub fn all_layers(&self) -> impl Iterator<Item = &LayerId> {
         self.layers.iter().chain(&self.plain_layer)
     }
@@ -151,6 +172,11 @@ impl Storage {
     fn locate_image(&self, name: &str) -> Option<PathBuf> {
         let spellings = [Some(name.to_owned()), Reference::parse(name).ok().map(|tag| tag.canonical())];
         spellings.into_iter().flatten().map(|name| self.image_file(&name)).find(|file| file.is_file())
+    }
+
+    /// The name of the image that a name or a tag leads to.
+    pub fn image_name(&self, name: &str) -> Option<String> {
+        Some(self.locate_image(name)?.canonicalize().ok()?.file_stem()?.to_str()?.into())
     }
 
     pub fn stamp(&self, name: &str) -> Option<Stamp> {

@@ -16,7 +16,7 @@ use super::launch::LaunchError;
 use super::processes::Processes;
 use super::supervisor::new_socket;
 use super::workspace::Workspace;
-use super::{folders, metadata, users};
+use super::{archives, folders, metadata, users};
 use crate::ipc::errand::{Errand, FileErrand, Outcome, Report, Start};
 use crate::ipc::failure::{Failure, Step, errno_of};
 use crate::protocol::TerminalSize;
@@ -48,6 +48,9 @@ pub fn serve(workspace: &Workspace, processes: &mut Processes) -> Result<(), Fai
                 processes.set_refusal_aside();
             }
             start(processes, number, &order, fds)?
+        }
+        Errand::Archive { user, errand } => {
+            archives::start(processes, number, user.as_deref(), &errand, fds).map(|()| Default::default())
         }
         Errand::Signal { started, signal } => {
             let sent = processes.beside.iter().try_for_each(|beside| beside.signal(started, signal));
@@ -125,9 +128,7 @@ fn start(
         None => pipes.iter().map(AsFd::as_fd).collect(),
     };
     match processes.start_beside(number, order, &streams) {
-        Ok(pid) => {
-            Ok(Ok((Outcome { pid: pid.as_raw(), ..Outcome::default() }, terminal.map(|(outer, _)| outer))))
-        }
+        Ok(outcome) => Ok(Ok((outcome, terminal.map(|(outer, _)| outer)))),
         Err(LaunchError::NotStarted(failure)) => Ok(Err(io::Error::from_raw_os_error(failure.errno))),
         Err(LaunchError::Unsure(failure)) => Err(failure),
     }

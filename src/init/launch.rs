@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
-use nix::unistd::{AccessFlags, Pid, faccessat, pipe2, read, setsid, write};
+use nix::unistd::{AccessFlags, Pid, faccessat, pipe2, read, setpgid, setsid, write};
 
 use super::supervisor::{self, Supervisor};
 use super::users::{self, Account};
@@ -32,6 +32,11 @@ const STAGE_EXEC: u8 = 1;
 const FIRST_TO_GO: &str = "1000";
 
 impl Child {
+    /// Whether it has said by now that it will not become the program.
+    pub fn has_failed(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.report).is_ok_and(|bytes| bytes > 0)
+    }
+
     /// After the child has ended: why `execve` failed, if it did.
     pub fn exec_error(&self) -> Result<Option<Errno>, Failure> {
         let mut report = [0; 2];
@@ -156,6 +161,17 @@ pub fn start(
         supervisor.adopt(&ours, policy.rules, false).map_err(LaunchError::Unsure)?;
     }
     Ok(child)
+}
+
+/// Starts a copy of init that does `work`, in a process group of its own.
+pub fn fork(oom_score: &OomScore, work: impl FnOnce() -> i32) -> std::io::Result<Child> {
+    let (report, _) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+    (&oom_score.file).write_all(FIRST_TO_GO.as_bytes())?;
+    let pid = sys::process::fork(CloneFlags::empty(), None, work);
+    (&oom_score.file).write_all(oom_score.usual.as_bytes())?;
+    // It may have ended already.
+    let _ = setpgid(pid?, pid?);
+    Ok(Child { pid: pid?, report })
 }
 
 /// `fd` under a number of at least `lowest`.

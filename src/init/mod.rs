@@ -4,6 +4,7 @@
 //! back. It does all that from inside, without privilege, so no path can lead to the host.
 
 mod account;
+mod archives;
 mod beside;
 mod clock;
 mod collect;

@@ -7,7 +7,6 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
 
 use super::beside::Beside;
 use super::job_channel::{Event, JobChannel};
@@ -17,7 +16,7 @@ use super::resident::{Link, Resident};
 use super::running::{EVERYONE, Running, WORKER};
 use super::supervisor::{self, Supervisor};
 use crate::ipc::channel::Channel;
-use crate::ipc::errand::Start;
+use crate::ipc::errand::{Outcome, Start};
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::init::{Attempt, Job, Launch};
 use crate::sys;
@@ -135,14 +134,22 @@ impl<'a> Processes<'a> {
         errand: u64,
         order: &Start,
         fds: &[BorrowedFd],
-    ) -> Result<Pid, LaunchError> {
+    ) -> Result<Outcome, LaunchError> {
         let beside = self.beside.as_mut().ok_or(Errno::ESRCH).step("find the session")?;
         let budget = order.policy.as_ref().zip(Some(&mut self.supervisor));
         let child =
             launch::start(&order.exec, fds, order.terminal.is_some(), self.oom_score.as_ref(), budget)?;
-        let pid = child.pid;
+        let outcome =
+            Outcome { pid: child.pid.as_raw(), not_executed: child.has_failed(), ..Outcome::default() };
         beside.add(errand, child);
-        Ok(pid)
+        Ok(outcome)
+    }
+
+    /// Does `work` in a copy of init, for errand number `errand`.
+    pub fn fork_beside(&mut self, errand: u64, work: impl FnOnce() -> i32) -> std::io::Result<()> {
+        let (beside, score) = self.beside.as_mut().zip(self.oom_score.as_ref()).ok_or(Errno::ESRCH)?;
+        beside.add(errand, launch::fork(score, work)?);
+        Ok(())
     }
 
     /// Returns its pidfd.

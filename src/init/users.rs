@@ -25,6 +25,10 @@ pub struct Account {
 }
 
 impl Account {
+    pub fn is_root(&self) -> bool {
+        self.uid.is_root()
+    }
+
     /// `env`, with `HOME` and `USER` where it lacks them.
     pub fn complete(&self, env: &[String]) -> Vec<String> {
         let own = [("HOME=", Some(&self.home)), ("USER=", self.name.as_ref())].into_iter();

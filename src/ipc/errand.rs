@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::init::{Attempt, Exec, Policy};
-use crate::protocol::{FileEntry, TerminalSize};
+use crate::protocol::{FileEntry, Pack, TerminalSize, Unpack};
 
 /// The most entries in one folder's listing, and the most text in them.
 pub const MAX_LISTED: usize = 50_000;
@@ -28,6 +28,11 @@ pub enum Errand {
     KillAll,
     /// Brings the three standard streams, or else sends back the other end of its terminal.
     Start(Box<Start>),
+    /// Brings a pipe for the tar stream, and one for an [`ArchiveFailure`]. A child does the work, as a process would.
+    Archive {
+        user: Option<String>,
+        errand: ArchiveErrand,
+    },
     /// For the process group of what errand number `started` started.
     Signal {
         started: u64,
@@ -66,6 +71,18 @@ pub enum FileErrand {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub enum ArchiveErrand {
+    Pack(Pack),
+    Unpack(Unpack),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ArchiveFailure {
+    pub errno: Option<i32>,
+    pub message: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Start {
     pub exec: Exec,
     pub policy: Option<Policy>,
@@ -84,6 +101,7 @@ pub enum Report {
 pub struct Outcome {
     pub entries: Vec<FileEntry>,
     pub pid: i32,
+    pub not_executed: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,8 +1,9 @@
-//! What the server and a spawner say to each other. Requests hold numbers only.
+//! What the server and a spawner say to each other. Requests hold numbers only, but for the paths of mounts.
 
 use serde::{Deserialize, Serialize};
 
 use super::failure::Failure;
+use crate::protocol::Mount;
 
 /// Numbers a daemon's jails, and names their cgroups.
 pub type JailId = u64;
@@ -44,6 +45,9 @@ impl<const DIGITS: usize> Hex<DIGITS> {
         &self.0
     }
 }
+
+/// If this step fails, the request is at fault.
+pub const HOST_MOUNT_STEP: &str = "mount a folder of the host";
 
 /// Overlayfs's upper folder, on a system session's disk.
 pub const CHANGES: &str = "0/upper";
@@ -90,6 +94,8 @@ pub struct SystemSpec {
     pub has_run: bool,
     /// Whether it has a network device beside loopback.
     pub has_device: bool,
+    /// The spawner holds these against the operator's list.
+    pub mounts: Vec<Mount>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -21,8 +21,10 @@ pub enum Request {
     /// Copies the changes of the frozen session that the worker was started for. Answered with `()` once the session may go
     /// on, and then with [`Added`].
     Save(Save),
-    /// Answered with [`Added`], and then with the image's record.
+    /// Answered with a list of images, each as [`Added`] and its record.
     Pull { reference: String, login: Option<String>, tenant: String, most_bytes: u64 },
+    /// The same, for the archive that comes through the one descriptor.
+    Load { tenant: String, most_bytes: u64 },
     /// Keeps these layers from being deleted.
     Pin(HolderId, Vec<LayerId>),
     /// Deletes the holder's pin and its disk.
@@ -31,8 +33,8 @@ pub enum Request {
     Collect,
     /// Answered with the bytes of disk that these take together.
     Measure(Vec<LayerId>),
-    /// Answered with a descriptor of an OCI archive. `config` is that of an OCI image.
-    Export { layers: Vec<LayerId>, config: Value, tag: String, most_bytes: u64 },
+    /// Answered with a descriptor of an OCI archive.
+    Export { images: Vec<Exported>, most_bytes: u64 },
     /// Answered once every layer is safe from a power cut.
     Sync,
 }
@@ -45,7 +47,24 @@ pub struct Save {
     pub is_image: bool,
     /// The top layer of its last snapshot. A large file that is the same there is not stored again.
     pub last: Option<LayerId>,
+    pub options: SaveOptions,
     pub most_bytes: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct SaveOptions {
+    /// Whether its files are hashed, so that each content is stored once.
+    pub is_compact: bool,
+    /// Paths whose changes are not copied. They are compared, and never opened.
+    pub leave_out: Vec<std::path::PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exported {
+    pub layers: Vec<LayerId>,
+    /// That of an OCI image.
+    pub config: Value,
+    pub tags: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -59,5 +78,9 @@ pub struct Added {
 pub enum Trouble {
     /// It needs more than `most_bytes`.
     TooLarge,
+    /// The registry has no such image, or does not show it to this user.
+    NoImage(String),
+    /// What was sent to be loaded is no image.
+    BadImage(String),
     Other(String),
 }

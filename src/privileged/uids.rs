@@ -124,7 +124,7 @@ impl UidPool<'_> {
 }
 
 /// Writes the uid and gid maps of the user namespace that `process` (a pid, or `self`) has just made.
-pub fn write_maps(process: impl std::fmt::Display, map: &str) -> std::io::Result<()> {
-    fs::write(format!("/proc/{process}/uid_map"), map)?;
-    fs::write(format!("/proc/{process}/gid_map"), map)
+pub fn write_maps(process: impl std::fmt::Display, uids: &str, gids: &str) -> std::io::Result<()> {
+    fs::write(format!("/proc/{process}/uid_map"), uids)?;
+    fs::write(format!("/proc/{process}/gid_map"), gids)
 }

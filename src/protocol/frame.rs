@@ -17,6 +17,14 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(frame)
 }
 
+/// Adds a frame of raw bytes to one that says `"attached": true`.
+pub fn attach(frame: &mut Vec<u8>, data: &[u8]) -> io::Result<()> {
+    frame.reserve_exact(HEADER_BYTES + data.len());
+    frame.extend(u32::try_from(data.len()).map_err(io::Error::other)?.to_be_bytes());
+    frame.extend_from_slice(data);
+    Ok(())
+}
+
 /// The next frame's length, or `None` if the stream ends between frames.
 pub async fn read_length(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<usize>> {
     let mut header = [0; HEADER_BYTES];
@@ -30,7 +38,7 @@ pub async fn read_length(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Op
 /// The next frame's body. The buffer grows as bytes arrive, whatever the header claims.
 pub async fn read(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Vec<u8>>> {
     let Some(length) = read_length(reader).await? else { return Ok(None) };
-    let mut body = Vec::with_capacity(length.min(64 << 10));
+    let mut body = Vec::with_capacity(length.min(1 << 20));
     if reader.take(length as u64).read_to_end(&mut body).await? < length {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }

@@ -31,6 +31,8 @@ pub struct Info {
     pub storage_dir: Option<String>,
     /// Who started the daemon. That user and root may reload it.
     pub owner_uid: u32,
+    /// The tenant that the caller counts as.
+    pub tenant: String,
     /// The limits of a request that names none.
     pub defaults: Limits,
     /// The most that a request may ask for.

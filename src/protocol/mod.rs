@@ -7,6 +7,7 @@ mod bytes;
 mod data;
 pub(crate) mod frame;
 mod grading;
+mod image;
 mod info;
 mod judging;
 mod limits;
@@ -25,15 +26,16 @@ pub use audit::{Audit, AuditAttempt};
 pub use bytes::Bytes;
 pub use data::Data;
 pub use grading::{Grade, GradeOptions, GradeRequest, Grades, Sample, Verdict};
+pub use image::{Pack, SnapshotInfo, SnapshotOptions, Snapshots, Unpack};
 pub use info::{EnvironmentInfo, Info, Load, MissingRuntime, PoolInfo, Reloaded, RuntimeInfo};
 pub use judging::{Case, CaseIsolation, Compare, JudgeProgram, JudgeProtocol};
 pub use limits::Limits;
 pub use reply::{ErrorCode, ErrorReply, FileChunk, Stream};
-pub use request::{ImportLists, RunRequest, SessionOptions};
+pub use request::{ImportLists, Mount, RunRequest, SessionOptions};
 pub use result::{Artifact, Exception, Isolation, NetworkUse, RunResult, Shown, Status};
 pub use session::{
     FileEntry, FileKind, InterpreterInfo, InterpreterOptions, OutputPiece, ProcessOptions, ProcessOutput,
-    ProcessState, PutAway, SessionInfo, SnapshotInfo, TerminalSize,
+    ProcessState, PutAway, SessionInfo, TerminalSize,
 };
 pub use tenant::TenantLoad;
 pub(crate) use tool::MAX_TOOL_BYTES;

@@ -233,7 +233,30 @@ pub struct SessionOptions {
     /// As `open_network`, but only for the destinations among those that match one of these, such as `*.example.org:443`.
     #[serde(skip_serializing_if = "is_default")]
     pub network: Option<Vec<String>>,
+    /// Sets so many of the daemon's slots aside. It is `busy` while other sessions that do the same have too many of them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reserve_cpus: Option<f64>,
+    /// With `system`: groups, each with this session's names in it. An owner's sessions in a group reach each other by those.
+    #[serde(skip_serializing_if = "is_default")]
+    pub groups: BTreeMap<String, Vec<String>>,
+    /// With `system`: files and folders of the host, from those that the operator has listed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mounts: Vec<Mount>,
     /// Text that the daemon keeps for the client, up to 64 KiB. The jail never sees it.
     #[serde(skip_serializing_if = "is_default")]
     pub notes: BTreeMap<String, String>,
+}
+
+/// A file or a folder of the host, in a system session.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Mount {
+    /// Its path on the host.
+    pub source: std::path::PathBuf,
+    /// Its path in the session.
+    pub target: std::path::PathBuf,
+    /// Whether the session may only read it.
+    #[serde(default)]
+    pub read_only: bool,
 }

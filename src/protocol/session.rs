@@ -51,6 +51,9 @@ pub struct SessionInfo {
     pub files_bytes: u64,
     /// The CPU time of its whole life.
     pub cpu_ms: u64,
+    /// Some of the names and destinations that its programs were denied, since its last run or process began.
+    #[serde(skip_serializing_if = "is_default")]
+    pub denied: Vec<String>,
     /// What its client has noted on it.
     #[serde(skip_serializing_if = "is_default")]
     pub notes: BTreeMap<String, String>,
@@ -68,24 +71,6 @@ pub enum PutAway {
     WhenNeeded,
     /// At once.
     Now,
-}
-
-/// Files that a tenant has saved, from which system sessions can start.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct SnapshotInfo {
-    /// Its name, which is an environment.
-    pub snapshot: String,
-    /// The session that it was taken of. Absent: it was pulled.
-    pub session: Option<String>,
-    /// When it was made, since 1970.
-    pub created_ms: u64,
-    /// The disk that it takes beyond the operator's image. Other snapshots may share that.
-    pub bytes: u64,
-    /// What its client has noted on it.
-    #[serde(skip_serializing_if = "is_default")]
-    pub notes: BTreeMap<String, String>,
 }
 
 /// A file, a folder or a link in a session.
@@ -189,6 +174,9 @@ pub struct ProcessOptions {
     pub user: Option<String>,
     /// A terminal in place of pipes.
     pub terminal: Option<TerminalSize>,
+    /// Holds the program back for as long as its output is not read, so that none is dropped.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lossless: bool,
 }
 
 impl ProcessOptions {
@@ -227,6 +215,9 @@ pub struct ProcessState {
     pub offset: u64,
     /// Whether it has yet to end.
     pub running: bool,
+    /// Whether its program could not be executed. It then ends at once.
+    #[serde(skip_serializing_if = "is_default")]
+    pub not_executed: bool,
     /// How it ended.
     #[serde(skip_serializing_if = "is_default")]
     pub status: Option<Status>,

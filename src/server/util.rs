@@ -1,16 +1,12 @@
 //! Small helpers for all of the server.
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use sha2::{Digest, Sha256};
 
 use crate::protocol::{ErrorCode, ErrorReply};
-
-/// A panic ends the release build, and elsewhere must not spread from one request to all.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use crate::sys::lock::lock;
 
 /// Does `work`, which costs as much as copying `bytes`. If that is much, other requests go on meanwhile.
 pub fn heavy<T>(bytes: usize, work: impl FnOnce() -> T) -> T {

@@ -72,9 +72,10 @@ fn attach_loop_device(device: BorrowedFd, file: BorrowedFd, block_bytes: u32) ->
 }
 
 /// Makes a detached `mount` show each owner as the host id that it stands for in the user namespace `users`.
-pub fn map_owners(mount: BorrowedFd, users: BorrowedFd) -> nix::Result<()> {
+/// It also gets the `MOUNT_ATTR_*` flags in `attributes`.
+pub fn map_owners(mount: BorrowedFd, users: BorrowedFd, attributes: u64) -> nix::Result<()> {
     // `struct mount_attr`: set, clear, propagation, user namespace.
-    let attr = [libc::MOUNT_ATTR_IDMAP, 0, 0, users.as_raw_fd() as u64];
+    let attr = [libc::MOUNT_ATTR_IDMAP | attributes, 0, 0, users.as_raw_fd() as u64];
     // SAFETY: the path ends with a NUL and `attr` is a whole `mount_attr`; the kernel only reads them.
     check(unsafe {
         libc::syscall(

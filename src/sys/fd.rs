@@ -86,3 +86,11 @@ pub fn activation_socket() -> std::io::Result<Option<OwnedFd>> {
     // SAFETY: by systemd's protocol this descriptor was inherited for us, and no other code here claims it.
     Ok(sd_notify::listen_fds()?.next().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }))
 }
+
+/// Whether the other end of a Unix socket has yet to read something that was written to it.
+pub fn has_unread(socket: BorrowedFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    result == 0 && bytes > 0
+}

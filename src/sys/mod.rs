@@ -3,9 +3,11 @@
 
 pub mod disks;
 pub mod fd;
+pub mod lock;
 pub mod locked_folder;
 pub mod memory;
 pub mod misc;
+pub mod mounts;
 pub mod network;
 pub mod notify;
 pub mod overlay;

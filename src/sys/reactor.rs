@@ -1,4 +1,4 @@
-//! Waiting on a descriptor with tokio. Only the server uses this.
+//! Waiting on a descriptor with tokio.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};

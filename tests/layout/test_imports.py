@@ -9,7 +9,7 @@ from rust_imports import NOT_CODE, Crate
 
 SRC = REPO / "src"
 # A folder imports only from those before it.
-ORDER = "protocol client sys text host ipc config privileged init languages object grading server front".split()
+ORDER = "protocol client sys text archive host ipc config privileged init languages object grading server front".split()
 MOST_PRIVILEGED_LINES = 4500
 
 

@@ -12,14 +12,15 @@ use nix::unistd::{Gid, Uid, User, setgroups, setresgid, setresuid};
 use super::connect::Connect;
 use super::env_build::Build;
 use super::env_list::list;
-use crate::client::{Client, Error};
+use crate::archive::extract::Allowance;
+use crate::client::{Client, Endpoint, Error};
 use crate::config::Config;
 use crate::config::environment::{self, Record, is_name};
-use crate::config::storage::Storage;
+use crate::config::storage::{Image, Storage};
 use crate::front::environments::{Store, Wanted, Workshop, from_conda, from_pypi};
-use crate::front::images::dockerfile::Builder;
+use crate::front::images::dockerfile::{self, InStore};
 use crate::front::images::usage::{Prune, prune};
-use crate::front::images::{self, Allowance, records};
+use crate::front::images::{self, records};
 use crate::host::OWNER;
 use crate::languages::command::is_variable;
 
@@ -56,6 +57,7 @@ enum Action {
 }
 
 #[derive(clap::Args)]
+#[command(mut_arg("dockerfile", |it| it.conflicts_with_all(["packages", "python", "requirements", "conda", "image"])))]
 struct Create {
     name: String,
     /// Packages, as pip or conda names them
@@ -238,13 +240,14 @@ fn create_image(store: &Store, storage: &Storage, daemon: Option<&Daemon>, optio
     ensure!(!store.folder(name)?.exists(), records::exists(name));
     images::enter_user_namespace()?;
     let allowance = Allowance { bytes: options.max_mb.saturating_mul(1 << 20), entries: options.max_files };
-    let sessions = build.sessions(daemon.map(|daemon| daemon.socket.clone()));
+    let sessions = build.sessions(daemon.map(|daemon| Endpoint::Socket(daemon.socket.clone())));
     let make = |layers: &mut _| match &project {
         Some(project) => {
             let (uses_cache, environments) = (!build.no_cache, &store.dir);
-            Builder { project, store: layers, sessions: &sessions, uses_cache, environments }
-                .build()
-                .context(source.clone())
+            let mut backend = InStore { store: layers, sessions: &sessions, uses_cache, environments };
+            let (layers, image) =
+                dockerfile::build(project, &mut backend, &sessions).context(source.clone())?;
+            Ok(Image { layers, ..image })
         }
         None => images::import(layers, &source),
     };

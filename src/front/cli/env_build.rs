@@ -1,17 +1,18 @@
-//! The options of `nscell env create --dockerfile`.
+//! The options of `nscell env create --dockerfile` and `nscell snapshots build`.
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::client::Endpoint;
 use crate::front::images::dockerfile::{Project, Sessions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Building")]
 pub struct Build {
     /// Build an image from a Dockerfile
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["packages", "python", "requirements", "conda", "image"])]
+    #[arg(long, value_name = "FILE")]
     pub dockerfile: Option<PathBuf>,
     /// The folder that COPY and ADD read [default: the Dockerfile's]
     #[arg(long, value_name = "DIR", requires = "dockerfile")]
@@ -48,9 +49,10 @@ impl Build {
         self.dockerfile.as_ref().map(read).transpose()
     }
 
-    pub fn sessions(&self, socket: Option<PathBuf>) -> Sessions {
-        let label = format!("build-{:016x}", getrandom::u64().unwrap_or_default());
-        Sessions { socket, label, memory_mb: self.memory_mb, disk_mb: self.disk_mb }
+    pub fn sessions(&self, endpoint: Option<Endpoint>) -> Sessions {
+        let mut sessions = Sessions::new(endpoint, |output| _ = std::io::stderr().write_all(output));
+        (sessions.memory_mb, sessions.disk_mb) = (self.memory_mb, self.disk_mb);
+        sessions
     }
 
     pub fn show_plan(&self) -> Result<()> {

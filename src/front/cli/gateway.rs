@@ -3,13 +3,15 @@
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use futures_util::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::connect::Target;
 use super::files;
-use crate::front::http::{self, Access, Common, KeysFile, LocalUsers};
+use crate::front::http::{self, Access, Common, KeysFile, LocalUsers, docker};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +30,18 @@ pub struct Args {
     /// Let anyone who can reach the address run code
     #[arg(long, conflicts_with_all = ["token", "token_file", "keys"])]
     no_auth: bool,
+    /// Also serve Docker's Engine API on this Unix socket, for DOCKER_HOST=unix://PATH
+    #[arg(long, value_name = "PATH", env = "NSCELL_GATEWAY_DOCKER")]
+    docker: Option<PathBuf>,
+    /// A group that may use that socket, each member with containers and images of their own [default: only this user]
+    #[arg(long, value_name = "GROUP", env = "NSCELL_GATEWAY_DOCKER_GROUP", requires = "docker")]
+    docker_group: Option<String>,
+    /// The memory of a container that asks for no limit, in MiB, and at most the daemon's ceiling
+    #[arg(long, value_name = "MIB", env = "NSCELL_GATEWAY_DOCKER_MEMORY_MB", default_value_t = 2048)]
+    docker_memory_mb: u64,
+    /// Stop a container that no client has used, and that has computed nothing, for this long
+    #[arg(long, value_name = "SECONDS", env = "NSCELL_GATEWAY_DOCKER_IDLE", default_value_t = 3600, value_parser = clap::value_parser!(u32).range(1..))]
+    docker_idle: u32,
     #[command(flatten)]
     connect: Target,
 }
@@ -60,22 +74,37 @@ impl Args {
 }
 
 pub async fn main(args: Args) -> Result<ExitCode> {
-    let access = args.access()?;
-    let tenants =
-        http::connect(Common::new(args.connect.daemon.socket()?, args.connect.environment, access)).await?;
+    let (access, socket) = (args.access()?, args.connect.daemon.socket()?);
+    let tenants = http::connect(Common::new(socket.clone(), args.connect.environment, access)).await?;
     let listener = http::listen(args.listen).with_context(|| format!("cannot listen on {}", args.listen))?;
+    let settings = docker::Settings {
+        socket,
+        memory_mb: args.docker_memory_mb,
+        idle: Duration::from_secs(args.docker_idle.into()),
+    };
+    let bind = |path: PathBuf| {
+        let server = docker::Server::bind(&path, args.docker_group.as_deref(), settings);
+        let server = server.with_context(|| format!("cannot listen on {}", path.display()))?;
+        anyhow::Ok((std::path::absolute(path)?, server))
+    };
+    let docker = args.docker.map(bind).transpose()?;
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    if nix::unistd::geteuid().is_root() {
+    // Root has containers without any setting only at a gateway of its own.
+    if nix::unistd::geteuid().is_root() && docker.is_none() {
         eprintln!(
             "nscell: warning: the gateway needs no privilege; run it as a user who may use the daemon's socket"
         );
     }
     eprintln!("nscell: gateway listening on http://{}", listener.local_addr()?);
+    docker.iter().for_each(|(path, _)| {
+        eprintln!("nscell: Docker's clients can use DOCKER_HOST=unix://{}", path.display())
+    });
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let stop = async {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
+            Some(()) = OptionFuture::from(docker.as_ref().map(|(_, server)| server.serve())) => {}
         }
     };
     http::serve(listener, tenants, stop).await;

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use crate::protocol::tenant::{TENANT_NAME_RULE, is_tenant_name};
+use crate::sys::lock::lock;
 use crate::text;
 
 /// The tenant of callers that have no named key.
@@ -56,7 +57,7 @@ impl KeysFile {
 
     /// While the file is wrong or gone, the keys that it last had.
     pub fn current(&self) -> Arc<Keys> {
-        let mut last_read = self.last_read.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last_read = lock(&self.last_read);
         let now = stamp(&self.path);
         if std::mem::replace(&mut last_read.0, now) != now {
             match read(&self.path) {

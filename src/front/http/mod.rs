@@ -6,6 +6,7 @@ mod access;
 mod body;
 mod cell_error;
 mod common;
+pub mod docker;
 mod e2b;
 mod gateway;
 mod keys;

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
-use super::bounded::Bounded;
-use super::decompress::{Compression, decompress};
 use super::hash::hash;
 use super::oci::{self, Described, Descriptor, Document, read_document};
+use crate::archive::bounded::Bounded;
+use crate::archive::decompress::{Compression, decompress};
+use crate::archive::files::tidy;
 use crate::config::image::or_default;
 use crate::config::reference::Reference;
 
@@ -20,6 +22,21 @@ const TRANSPORTS: [&str; 4] = ["oci-archive", "docker-archive", "oci", "dir"];
 const ENDINGS: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 const MAX_MEMBERS: usize = 100_000;
+const MAX_IMAGES: usize = 1000;
+
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// Without a name, the only one.
+    Named(Option<&'a str>),
+    /// By its place in what `docker save` has listed.
+    At(usize),
+}
+
+impl<'a> Wanted<'a> {
+    fn name(self) -> Option<&'a str> {
+        if let Self::Named(name) = self { name } else { None }
+    }
+}
 
 pub enum Archive {
     Folder(PathBuf),
@@ -41,26 +58,13 @@ pub fn locate(text: &str) -> Option<(&Path, Option<&str>)> {
     is_local.then_some((path, None))
 }
 
-/// `path` without its dots, and relative.
-pub fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
-    for part in path.components() {
-        match part {
-            Component::Normal(name) => tidy.push(name),
-            Component::ParentDir => _ = tidy.pop(),
-            _ => {}
-        }
-    }
-    tidy
-}
-
 impl Archive {
+    pub fn open(path: &Path, spare: File, most: u64) -> Result<Self> {
+        if path.is_dir() { Ok(Self::Folder(path.into())) } else { Self::read(File::open(path)?, spare, most) }
+    }
+
     /// One that is compressed, or comes through a pipe, is first copied to `spare`, up to `most` bytes.
-    pub fn open(path: &Path, mut spare: File, most: u64) -> Result<Self> {
-        if path.is_dir() {
-            return Ok(Self::Folder(path.into()));
-        }
-        let mut file = File::open(path)?;
+    pub fn read(mut file: File, mut spare: File, most: u64) -> Result<Self> {
         let mut start = [0; 4];
         if file.read_at(&mut start, 0).is_err() || !matches!(Compression::of(&start), Compression::None) {
             io::copy(&mut Bounded::new(decompress(file)?, most), &mut spare)?;
@@ -95,8 +99,17 @@ impl Archive {
         found.with_context(|| format!("it lacks {:.200?}", descriptor.digest))
     }
 
-    /// The image of that name, or else the only one, with its tags.
-    pub fn describe(&self, wanted: Option<&str>) -> Result<(Described, Vec<String>)> {
+    /// How many images it lists.
+    pub fn count(&self) -> Result<usize> {
+        let manifest = self.member("manifest.json").map(read_document).transpose()?.unwrap_or_default();
+        let count =
+            serde_json::from_slice::<Vec<IgnoredAny>>(&manifest).map_or(1, |listed| listed.len().max(1));
+        ensure!(count <= MAX_IMAGES, "it has more than {MAX_IMAGES} images");
+        Ok(count)
+    }
+
+    /// One of its images, with its tags.
+    pub fn describe(&self, wanted: Wanted) -> Result<(Described, Vec<String>)> {
         let fetch = |_, descriptor: &Descriptor| read_document(self.blob(descriptor)?);
         if let Some(manifest) = self.member("manifest.json").map(read_document).transpose()? {
             return match manifest.trim_ascii_start().starts_with(b"[") {
@@ -114,7 +127,7 @@ impl Archive {
         };
         // Entries with the same names are one image for several processors, and those with the same digest one with several tags.
         let is_one = |a: &Descriptor, b: &Descriptor| a.digest == b.digest || names(a) == names(b);
-        let first = pick(&listed, wanted, names, is_one)?.clone();
+        let first = pick(&listed, wanted.name(), names, is_one)?.clone();
         listed.retain(|each| is_one(each, &first));
         // A name without these is a bare tag, such as `latest`.
         let tags = listed.iter().flat_map(names).filter(|name| name.contains([':', '/'])).collect();
@@ -124,7 +137,7 @@ impl Archive {
         Ok((oci::describe(manifest, fetch)?, tags))
     }
 
-    fn describe_saved(&self, manifest: &[u8], wanted: Option<&str>) -> Result<(Described, Vec<String>)> {
+    fn describe_saved(&self, manifest: &[u8], wanted: Wanted) -> Result<(Described, Vec<String>)> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Saved {
@@ -135,7 +148,12 @@ impl Archive {
             layers: Vec<String>,
         }
         let listed: Vec<Saved> = serde_json::from_slice(manifest).context("manifest.json is malformed")?;
-        let saved = pick(&listed, wanted, |each| each.repo_tags.clone(), |a, b| a.config == b.config)?;
+        let saved = match wanted {
+            Wanted::At(index) => listed.get(index).context("it holds no image")?,
+            Wanted::Named(name) => {
+                pick(&listed, name, |each| each.repo_tags.clone(), |a, b| a.config == b.config)?
+            }
+        };
         let member = |name: &String| {
             let mut descriptor = Descriptor::default();
             descriptor.digest.clone_from(name);

@@ -8,10 +8,10 @@ use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 
-use super::extract::Allowance;
 use super::layers::Layers;
 use super::usage::{Prune, prune, sweep};
 use super::{plain, records};
+use crate::archive::extract::Allowance;
 use crate::config::storage::{Image, Storage};
 use crate::ipc::memory_file::{memory_file, read_file};
 use crate::sys;

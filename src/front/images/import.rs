@@ -8,15 +8,15 @@ use std::sync::mpsc::{Receiver, channel};
 use anyhow::{Context, Result, ensure};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
-use super::archive::{self, Archive};
-use super::bounded::{Bounded, TOO_LARGE};
+use super::archive::{self, Archive, Wanted};
 use super::credentials;
-use super::decompress::decompress;
-use super::extract::Target;
 use super::hash::Hashing;
 use super::layers::{Layers, id_after};
 use super::oci::{Described, Descriptor};
 use super::registry::Registry;
+use crate::archive::bounded::{Bounded, TOO_LARGE};
+use crate::archive::decompress::decompress;
+use crate::archive::extract::Target;
 use crate::config::reference::Reference;
 use crate::config::storage::{Image, LayerId, MAX_LAYERS};
 
@@ -34,15 +34,25 @@ pub struct Guest<'a> {
 pub fn import(store: &mut Layers, source: &str) -> Result<Image> {
     let imported = match archive::locate(source) {
         Some((path, name)) => Archive::open(path, store.spare_file()?, store.allowance.bytes)
-            .and_then(|archive| load(store, &archive, name)),
+            .and_then(|archive| load(store, &archive, Wanted::Named(name), "")),
         None => pull(store, Reference::parse(source.strip_prefix("docker://").unwrap_or(source))?, None),
     };
     imported.with_context(|| format!("failed while fetching the image {source}"))
 }
 
-fn load(store: &mut Layers, archive: &Archive, name: Option<&str>) -> Result<Image> {
-    let (described, tags) = archive.describe(name)?;
-    let (mut image, missing) = plan(store, &described, "")?;
+/// Every image of an archive that a tenant has sent.
+pub fn load_all(store: &mut Layers, stream: File, tenant: &str) -> Result<Vec<Image>> {
+    let archive = Archive::read(stream, store.spare_file()?, store.allowance.bytes)?;
+    (0..archive.count()?).map(|index| load(store, &archive, Wanted::At(index), &scope_of(tenant))).collect()
+}
+
+fn scope_of(tenant: &str) -> String {
+    format!("for {tenant} ")
+}
+
+fn load(store: &mut Layers, archive: &Archive, wanted: Wanted, scope: &str) -> Result<Image> {
+    let (described, tags) = archive.describe(wanted)?;
+    let (mut image, missing) = plan(store, &described, scope)?;
     let tags = tags.iter().filter_map(|tag| Some(Reference::parse(tag).ok()?.canonical()));
     image.tags = tags.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
     for index in missing {
@@ -56,8 +66,8 @@ fn load(store: &mut Layers, archive: &Archive, name: Option<&str>) -> Result<Ima
 pub fn pull(store: &mut Layers, reference: Reference, guest: Option<Guest>) -> Result<Image> {
     let tag = reference.canonical();
     let (scope, login) = match guest {
-        Some(Guest { tenant, login }) => (format!("for {tenant} "), login),
-        None => (String::new(), credentials::find(&reference)?),
+        Some(Guest { tenant, login }) => (scope_of(tenant), login),
+        None => (String::new(), credentials::find(&reference)?.map(|login| login.header())),
     };
     let registry = Registry::new(reference, login)?;
     let described = registry.describe()?;

@@ -14,10 +14,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::extract::{Allowance, Extraction};
-use super::files::{Attributes, fill, is_files_own, walk};
 use super::hash::{Hashing, hash, random};
 use super::isolation::{inside, subordinate_ids};
+use crate::archive::extract::{Allowance, Extraction};
+use crate::archive::files::{Attributes, fill, is_files_own, walk};
 use crate::config::environment::Record;
 use crate::config::storage::{LayerId, MAX_LAYERS, Storage, this_boot};
 use crate::sys::locked_folder::LockedFolder;
@@ -125,6 +125,11 @@ impl Layers {
         (!is_host_root() && nix::unistd::geteuid().is_root()).into()
     }
 
+    /// Without subordinate ids, a user cannot.
+    fn gives_files_away(&self) -> bool {
+        nix::unistd::geteuid().is_root() || subordinate_ids().is_some()
+    }
+
     pub fn has(&self, id: &LayerId) -> bool {
         self.storage.layer(id).exists()
     }
@@ -138,8 +143,8 @@ impl Layers {
         let folder = tempfile::tempdir_in(&self.work).context("cannot write to the store")?.keep();
         ["files", "overlay", "contents"].iter().try_for_each(|name| fs::create_dir(folder.join(name)))?;
         let draft = Draft { folder };
-        if subordinate_ids().is_some() {
-            chown(draft.files(), Some(0), Some(0))?;
+        if self.gives_files_away() {
+            chown(draft.files(), Some(self.root_id()), Some(self.root_id()))?;
         }
         Ok(draft)
     }
@@ -178,12 +183,8 @@ impl Layers {
     ) -> Result<(Draft, T)> {
         let draft = self.draft()?;
         let _mounted = self.mount(below, &draft)?;
-        let mut extraction = Extraction {
-            allowance: &mut self.allowance,
-            sets_owners: is_host_root() || subordinate_ids().is_some(),
-            owner: None,
-            mode: None,
-        };
+        let root_id = self.gives_files_away().then(|| self.root_id());
+        let mut extraction = Extraction { allowance: &mut self.allowance, root_id, owner: None, mode: None };
         Ok((draft, inside(&self.storage.mount_point(), || change(&mut extraction))?))
     }
 

@@ -2,21 +2,17 @@
 //! what `worker` reaches, in a process of its own.
 
 mod archive;
-mod bounded;
 mod changes;
 mod create;
-mod credentials;
-mod decompress;
+pub mod credentials;
 pub mod dockerfile;
 mod export;
-mod extract;
-mod files;
-mod hash;
+pub mod hash;
 mod http;
 mod import;
 mod isolation;
 mod layers;
-mod oci;
+pub mod oci;
 mod plain;
 pub mod records;
 mod registry;
@@ -25,7 +21,5 @@ pub mod usage;
 pub mod worker;
 
 pub use create::create;
-pub use decompress::decompress;
-pub use extract::Allowance;
 pub use import::import;
 pub use isolation::enter_user_namespace;

@@ -7,10 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::hash::hash;
-use crate::config::image::{ImageSettings, or_default};
+use crate::config::image::{ImageConfig, or_default};
 use crate::config::reference::digest_hex;
 use crate::config::storage::Image;
-use crate::languages::command::is_variable;
 
 const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
 const MAX_NESTED_INDEXES: usize = 4;
@@ -99,17 +98,8 @@ impl Described {
             #[serde(flatten)]
             platform: Platform,
             #[serde(default, deserialize_with = "or_default")]
-            config: Start,
+            config: ImageConfig,
             rootfs: Rootfs,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(rename_all = "PascalCase")]
-        struct Start {
-            user: Option<String>,
-            working_dir: Option<String>,
-            env: Option<Vec<String>>,
-            #[serde(flatten)]
-            settings: ImageSettings,
         }
         #[derive(Deserialize)]
         struct Rootfs {
@@ -127,16 +117,7 @@ impl Described {
         let hashes = rootfs.diff_ids.iter().map(|id| digest_hex(id).map(String::from));
         let hashes: Vec<_> = hashes.collect::<Option<_>>().context("a layer's digest is malformed")?;
         ensure!(hashes.len() == layers.len(), "its manifest and its configuration list different layers");
-        let variables = config.env.iter().flatten().filter_map(|variable| variable.split_once('='));
-        let variables = variables.filter(|(name, value)| is_variable(name, value));
-        let image = Image {
-            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
-            user: config.user.filter(|user| !user.is_empty()),
-            cwd: config.working_dir.filter(|cwd| !cwd.is_empty()),
-            settings: config.settings,
-            ..Image::default()
-        };
-        Ok(Self { digest, image, layers: layers.into_iter().zip(hashes).collect() })
+        Ok(Self { digest, image: config.into(), layers: layers.into_iter().zip(hashes).collect() })
     }
 }
 

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::files::walk;
 use super::isolation::inside;
 use super::layers::{About, Draft, Layers, id_after};
+use crate::archive::files::walk;
 use crate::config::environment::{Origin, RECORD_VERSION, Record};
 use crate::config::storage::Image;
 use crate::front::environments::{Workshop, survey};

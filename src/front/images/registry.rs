@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Seek;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
@@ -14,6 +14,7 @@ use super::hash::Hashing;
 use super::http::{self, Response, is_on_loopback, success};
 use super::oci::{self, Described, Descriptor, Part, read_document, verified};
 use crate::config::reference::{DEFAULT_REGISTRY, Reference};
+use crate::sys::lock::lock;
 
 /// Where the default registry's API is.
 const DEFAULT_API: &str = "registry-1.docker.io";
@@ -21,6 +22,11 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, applicati
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 /// Where podman and skopeo are told which images need a signature.
 const POLICY: &str = "/etc/containers/policy.json";
+
+/// A registry lacks an image, or keeps it from this user.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotShown(&'static str);
 
 pub struct Registry {
     reference: Reference,
@@ -61,6 +67,9 @@ impl Registry {
 
     fn document(&self, kind: &str, name: &str) -> Result<Vec<u8>> {
         let response = self.get(&format!("{kind}/{name}"), &[("accept", MANIFEST_TYPES.into())])?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return success(response).map(|_| Vec::new()).context(NotShown("the registry does not have it"));
+        }
         read_document(success(response)?.into_body().into_reader())
     }
 
@@ -77,7 +86,7 @@ impl Registry {
 
     /// Logs in when the registry asks, which it does again when a token has run out.
     fn get(&self, path: &str, headers: &[(&str, String)]) -> Result<Response> {
-        let authorization = || self.authorization.lock().unwrap_or_else(PoisonError::into_inner);
+        let authorization = || lock(&self.authorization);
         let send = || {
             let own = Vec::from_iter(authorization().clone().map(|value| ("authorization", value)));
             http::get(&format!("{}/{path}", self.url), &[headers, &own].concat())
@@ -96,13 +105,13 @@ impl Registry {
         }
     }
 
-    fn advice(&self) -> &'static str {
-        match self.login {
+    fn advice(&self) -> NotShown {
+        NotShown(match self.login {
             Some(_) => "the registry does not have it, or does not accept your credentials",
             None => {
                 "the registry does not have it, or wants credentials: use `docker login` or REGISTRY_AUTH_FILE"
             }
-        }
+        })
     }
 
     fn answer(&self, challenge: &str) -> Result<Option<String>> {

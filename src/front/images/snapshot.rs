@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::changes::{Copier, Earlier};
-use super::files::walk;
-use super::layers::{About, Draft, Layers, REDIRECT, SNAPSHOT_CONTENTS, SNAPSHOT_LAYERS};
+use super::hash::random;
+use super::layers::{About, Draft, Layers, REDIRECT, SNAPSHOT_CONTENTS, SNAPSHOT_LAYERS, id_after};
+use crate::archive::files::walk;
 use crate::config::storage::{LayerId, MAX_LAYERS};
 use crate::host::system::HOST_FOLDERS;
 use crate::ipc::store::{Added, Save};
@@ -23,10 +24,10 @@ pub fn copy(store: &mut Layers, disk: &Path, save: &Save) -> Result<Vec<(usize, 
     for number in 0..=HOST_FOLDERS.len() {
         let upper = disk.join(format!("{number}/upper"));
         if fs::read_dir(&upper).map_or(number == 0, |mut entries| entries.next().is_some()) {
-            let earlier = (save.is_image && store.storage.files().exists())
+            let earlier = (save.is_image && !save.options.is_compact && store.storage.files().exists())
                 .then(|| contents_in(store, save.last.as_slice()));
             let mut copier = Copier::new(store, earlier)?;
-            copier.add_changes(&upper, &[])?;
+            copier.add_changes(&upper, if number == 0 { &save.options.leave_out } else { &[] })?;
             copies.push(copier.finish().map(|(draft, about)| (number, draft, about))?);
         }
     }
@@ -38,7 +39,12 @@ pub fn keep(store: &mut Layers, copies: Vec<(usize, Draft, About)>, save: Save) 
     for (number, draft, about) in copies {
         stacks.resize(stacks.len().max(number + 1), Vec::new());
         let (stack, mut bytes) = (&mut stacks[number], about.all_bytes());
-        stack.push(store.keep_at_once(draft, &about)?);
+        stack.push(if save.options.is_compact && save.is_image {
+            let id = id_after(stack, &random()?);
+            store.keep(draft, &id, None).map(|()| id)?
+        } else {
+            store.keep_at_once(draft, &about)?
+        });
         let images = stack.iter().take_while(|id| !id.as_str().starts_with(SNAPSHOT_LAYERS)).count();
         if save.is_image && (stack.len() - images > MAX_UNMERGED || stack.len() > MAX_LAYERS) {
             let (draft, about) =

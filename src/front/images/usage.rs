@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::files::{remove, walk};
 use super::layers::{ABOUT, About, CACHE, SNAPSHOT_CONTENTS, SNAPSHOT_LAYERS, WORK};
+use crate::archive::files::{remove, walk};
 use crate::config::storage::{Image, LayerId, Storage};
 use crate::sys::locked_folder::LockedFolder;
 

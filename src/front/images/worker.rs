@@ -1,25 +1,26 @@
 //! A store worker: the process in which the daemon changes the store. It is root, as the system spawner that forks it is.
 //!
-//! The server names no path. It gives it the names of layers and holders, which are hexadecimal, and an image to pull.
+//! The server names no path. It gives it the names of layers and holders, which are hexadecimal, and an image to pull or load.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::ErrorKind;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::bounded::TOO_LARGE;
 use super::export::export;
-use super::extract::Allowance;
-use super::import::{Guest, pull};
+use super::import::{Guest, load_all, pull};
 use super::layers::{About, Layers, sync};
+use super::registry::NotShown;
 use super::snapshot;
 use super::usage::{Prune, measure, prune};
+use crate::archive::bounded::TOO_LARGE;
+use crate::archive::extract::Allowance;
 use crate::config::reference::Reference;
-use crate::config::storage::Storage;
+use crate::config::storage::{Image, LayerId, Storage};
 use crate::ipc::channel::Channel;
 use crate::ipc::spawner::HolderId;
 use crate::ipc::store::{Added, Request, Trouble};
@@ -51,10 +52,19 @@ pub fn main(dir: &Path, server: Channel, disk: Option<BorrowedFd>) -> i32 {
         return 1;
     };
     let mut worker = Worker { storage: Storage::new(dir), server, disk, adding: None };
-    while let Ok((request, _)) = worker.server.receive() {
-        if let Err(error) = worker.serve(request) {
+    while let Ok((request, mut fds)) = worker.server.receive() {
+        let is_load = matches!(request, Request::Load { .. });
+        if let Err(error) = worker.serve(request, fds.pop()) {
             let text = format!("{error:#}");
-            let trouble = if text.contains(TOO_LARGE) { Trouble::TooLarge } else { Trouble::Other(text) };
+            let is_ours = error
+                .chain()
+                .any(|cause| cause.downcast_ref::<io::Error>().is_some_and(|it| it.raw_os_error().is_some()));
+            let trouble = match () {
+                () if text.contains(TOO_LARGE) => Trouble::TooLarge,
+                () if error.is::<NotShown>() => Trouble::NoImage(text),
+                () if is_load && !is_ours => Trouble::BadImage(text),
+                () => Trouble::Other(text),
+            };
             let _ = worker.server.send(&Err::<(), _>(trouble), &[]);
         }
     }
@@ -69,6 +79,15 @@ impl Worker<'_> {
         Ok(self.server.send(&Ok::<_, Trouble>(answer), fd.as_slice())?)
     }
 
+    fn answer_with_images(&self, images: Vec<Image>) -> Result<()> {
+        let size = |id: &LayerId| Ok((id.clone(), About::read(&self.storage, id)?.all_bytes()));
+        let measured = images.into_iter().map(|image| {
+            let sizes = image.layers.iter().map(size).collect::<Result<_>>()?;
+            Ok((Added { sizes, stacks: vec![image.layers.clone()] }, image))
+        });
+        self.answer(measured.collect::<Result<Vec<_>>>()?, None)
+    }
+
     fn open(&mut self, bytes: u64) -> Result<&mut Layers> {
         let allowance = Allowance { bytes, entries: MAX_ENTRIES };
         let store = self.adding.take().map_or_else(|| Layers::open(self.storage.clone(), allowance), Ok)?;
@@ -77,7 +96,7 @@ impl Worker<'_> {
         Ok(store)
     }
 
-    fn serve(&mut self, request: Request) -> Result<()> {
+    fn serve(&mut self, request: Request, fd: Option<OwnedFd>) -> Result<()> {
         match request {
             Request::Records { create } => {
                 return self.answer((), self.records(create)?.as_ref().map(AsFd::as_fd));
@@ -96,15 +115,15 @@ impl Worker<'_> {
                     Reference::parse(&reference)?,
                     Some(Guest { tenant: &tenant, login }),
                 )?;
-                let sizes = image
-                    .layers
-                    .iter()
-                    .map(|id| Ok((id.clone(), About::read(&self.storage, id)?.all_bytes())));
-                self.answer(
-                    Added { sizes: sizes.collect::<Result<_>>()?, stacks: vec![image.layers.clone()] },
-                    None,
+                return self.answer_with_images(vec![image]);
+            }
+            Request::Load { tenant, most_bytes } => {
+                let images = load_all(
+                    self.open(most_bytes)?,
+                    fd.context("the archive did not come")?.into(),
+                    &tenant,
                 )?;
-                return self.answer(image, None);
+                return self.answer_with_images(images);
             }
             Request::Measure(layers) => return self.answer(measure(&self.storage, &layers), None),
             Request::Forget(holder) => return self.forget(&holder),
@@ -112,10 +131,14 @@ impl Worker<'_> {
             Request::Pin(holder, layers) => self.storage.pin(&holder, &layers)?,
             Request::Collect => _ = prune(&self.storage, Prune::Patiently)?,
             Request::Sync => sync(&self.storage)?,
-            Request::Export { layers, config, tag, most_bytes } => {
-                let held = layers.iter().map(|id| self.storage.hold_layer(id)).collect::<Result<Vec<_>, _>>();
+            Request::Export { images, most_bytes } => {
+                let held = images
+                    .iter()
+                    .flat_map(|image| &image.layers)
+                    .map(|id| self.storage.hold_layer(id))
+                    .collect::<Result<Vec<_>, _>>();
                 let _held = held.context("one of its layers is missing or damaged")?;
-                let archive = export(self.open(most_bytes)?, &layers, config, &tag)?;
+                let archive = export(self.open(most_bytes)?, &images)?;
                 return self.answer((), Some(archive.as_fd()));
             }
         }

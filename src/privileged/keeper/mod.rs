@@ -182,7 +182,7 @@ fn start_spawner(setting: &Setting, index: usize, spawners: &mut Vec<Pid>) -> Re
     seteuid(Uid::from_raw(0))?;
     let pid = forked.context("cannot create a user namespace")?;
     spawners.push(pid);
-    write_maps(pid, &map).context("cannot map the spawner's uids")?;
+    write_maps(pid, &map, &map).context("cannot map the spawner's uids")?;
     expose_to_oom_killer(pid).context("cannot set the spawner's OOM score")?;
     go.send_bytes(b"!", &[])?;
     Ok(far_end)

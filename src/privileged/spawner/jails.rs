@@ -102,7 +102,8 @@ impl<'a> Jails<'a> {
         self.all.insert(id, Jail { uid, init: Some(init), released: false });
         self.inits.insert(init, id);
 
-        write_maps(init, &format!("{USER_ID} {uid} 1")).step("map the jail's uid")?;
+        let map = format!("{USER_ID} {uid} 1");
+        write_maps(init, &map, &map).step("map the jail's uid")?;
         // Opened before init changes its uid, which hides it for a moment.
         let pid_namespace = zygote
             .map(|_| File::open(format!("/proc/{init}/ns/pid")))

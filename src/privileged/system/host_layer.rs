@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use nix::mount::{MntFlags, umount2};
 
 use super::disk::Disks;
-use super::overlay::attach;
 use crate::config::roots::SHARED_ROOT;
 use crate::host::system::{EMPTY_FOLDERS, HOST_FOLDERS, SYSTEM_ETC, host_folders, made_up_files};
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::layout::BUILD;
 use crate::privileged::keeper::roots::{copy_matching, copy_public, under};
 use crate::privileged::stage::{STAGE, staged};
+use crate::sys::mounts::attach;
 
 const SIZE_MB: u64 = 256;
 

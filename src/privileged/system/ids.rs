@@ -55,7 +55,8 @@ impl IdRanges {
 
 impl IdRange {
     /// Makes the session's user and network namespaces, through a short-lived child. `/proc` must be that of our pid namespace.
-    pub fn make_namespaces(self) -> io::Result<[OwnedFd; 2]> {
+    /// `maps` are those for uids and gids, if they are not the session's whole range.
+    pub fn make_namespaces(self, maps: Option<[String; 2]>) -> io::Result<[OwnedFd; 2]> {
         let (ours, theirs) = Channel::pair()?;
         // The kernel counts a namespace's processes, watches and signals against its creator, who alone may enter it.
         seteuid(self.init.into())?;
@@ -67,7 +68,8 @@ impl IdRange {
         })?;
         drop(theirs);
         seteuid(Uid::from_raw(0))?;
-        write_maps(child, &format!("0 {} {SYSTEM_IDS}", self.root))?;
+        let [uids, gids] = maps.unwrap_or([(); 2].map(|()| format!("0 {} {SYSTEM_IDS}", self.root)));
+        write_maps(child, &uids, &gids)?;
         let (_, namespaces) = ours.receive_bytes(&mut [0])?;
         ours.send_bytes(b"!", &[])?;
         sys::process::reap(true);

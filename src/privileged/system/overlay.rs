@@ -2,29 +2,17 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use caps::{CapSet, Capability};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::unistd::{setfsgid, setfsuid};
-use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::ids::{IdRange, SUBORDINATE, raise_capabilities};
 use crate::sys;
-
-/// A detached copy of the mount at `path`.
-pub fn copy_mount(path: &Path, with_those_beneath: bool) -> io::Result<OwnedFd> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    flags.set(OpenTreeFlags::AT_RECURSIVE, with_those_beneath);
-    Ok(open_tree(CWD, path, flags)?)
-}
-
-pub fn attach(mount: impl AsFd, target: &Path) -> io::Result<()> {
-    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
-}
+use crate::sys::mounts::{attach, copy_mount};
 
 pub struct Mounter<'a> {
     pub ids: IdRange,
@@ -38,7 +26,7 @@ impl Mounter<'_> {
         let copy = copy_mount(source, false)?;
         // Without root, the owners on disk are the session's already.
         if self.ids != SUBORDINATE {
-            sys::disks::map_owners(copy.as_fd(), self.users)?;
+            sys::disks::map_owners(copy.as_fd(), self.users, 0)?;
         }
         fs::create_dir(name)?;
         attach(copy, name.as_ref())

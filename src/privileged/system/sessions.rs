@@ -13,7 +13,6 @@ use nix::unistd::Pid;
 use super::disk::Disks;
 use super::host_layer;
 use super::ids::{IdRange, IdRanges, SUBORDINATE};
-use super::overlay::copy_mount;
 use super::setup::{self, Blueprint};
 use super::tree::{Base, Tree};
 use crate::config::storage::MAX_LAYERS;
@@ -24,6 +23,7 @@ use crate::ipc::spawner::{CHANGES, DiskInfo, FromSpawner, JailId, Spec, SystemSp
 use crate::privileged::setting::Setting;
 use crate::sys;
 use crate::sys::locked_folder::LockedFolder;
+use crate::sys::mounts::copy_mount;
 
 #[derive(Default)]
 struct Jail {
@@ -97,7 +97,16 @@ impl<'a> Sessions<'a> {
         let blueprint = Blueprint {
             server: &server,
             cgroups: if cgroup.birthplace.is_some() { &[] } else { &cgroup.entrances },
-            tree: Tree { base, storage, system, root: spec.root, disk: disk.as_fd(), ids, size },
+            tree: Tree {
+                base,
+                storage,
+                system,
+                root: spec.root,
+                disk: disk.as_fd(),
+                ids,
+                size,
+                folders: &self.setting.recipe.system.folders,
+            },
             filters: &self.setting.filters,
             init: self.setting.init,
         };

@@ -71,7 +71,7 @@ fn build(jail: &Blueprint) -> Result<(OwnedFd, Option<OwnedFd>), Failure> {
     let private = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
     mount(None::<&str>, "/", None::<&str>, private, None::<&str>).step("part from the host's mounts")?;
     tree::mount_proc("/proc").step("mount /proc")?;
-    let [users, network] = jail.tree.ids.make_namespaces().step("create the user namespace")?;
+    let [users, network] = jail.tree.ids.make_namespaces(None).step("create the user namespace")?;
     setns(network, CloneFlags::CLONE_NEWNET).step("enter the network namespace")?;
     // It belongs to the network in which it is opened, and on some hosts only root may open it.
     let device = jail

@@ -1,31 +1,36 @@
 //! A system session's mounts.
 //!
-//! An image is untrusted, and root follows no path in it. Every mount point lies in a layer of ours, the frame, which is
+//! An image is untrusted, and root follows no path in it. Each of our mount points lies in a layer of ours, the frame, which is
 //! above the image's and so hides whatever link the image has in its place.
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::unistd::{chdir, pivot_root};
 
 use super::host_layer;
 use super::ids::IdRange;
-use super::overlay::{Mounter, attach, copy_mount};
+use super::overlay::Mounter;
+use crate::config::folders::Folder;
 use crate::config::roots::Root;
 use crate::config::storage::Storage;
 use crate::host::system::host_folders;
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::layout::{LIMITS, NAME_SERVER, SUPPORT, WORKSPACE};
 use crate::ipc::machine::Size;
-use crate::ipc::spawner::SystemSpec;
+use crate::ipc::spawner::{HOST_MOUNT_STEP, SystemSpec};
 use crate::privileged::keeper::roots::under;
 use crate::privileged::lockdown::scratch::{make_mount_point, parked};
 use crate::privileged::stage::{STAGE, late_mounts, staged};
+use crate::protocol::Mount;
+use crate::sys::disks::map_owners;
 use crate::sys::misc::restrict_mounts;
+use crate::sys::mounts::{attach, attach_making, copy_beneath, copy_mount};
 
 const NONE: Option<&str> = None;
 const SAFE: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
@@ -53,6 +58,7 @@ pub struct Tree<'a> {
     pub disk: BorrowedFd<'a>,
     pub ids: IdRange,
     pub size: Size,
+    pub folders: &'a [Folder],
 }
 
 impl Tree<'_> {
@@ -62,6 +68,9 @@ impl Tree<'_> {
         self.prepare(&mounter).step("prepare the disk")?;
         self.mount_base(&mounter).step("mount the session's layers")?;
         let shared = self.copy_shared_mounts().step("copy the read-only mounts")?;
+        let listed: io::Result<Vec<_>> =
+            self.system.mounts.iter().map(|mount| self.copy_listed(mount)).collect();
+        let listed = listed.step(HOST_MOUNT_STEP)?;
         // Without root, the kernel allows this only while another is in view.
         mount_proc("root/proc").step("mount /proc")?;
         chdir("root")
@@ -74,6 +83,9 @@ impl Tree<'_> {
                 .as_root(|| make_mount_point(&target, is_folder))
                 .and_then(|()| attach(mount, &target))
                 .step("add a read-only mount")?;
+        }
+        for (copy, mount) in listed.into_iter().zip(&self.system.mounts) {
+            mounter.as_root(|| attach_making(copy, &mount.target)).step(HOST_MOUNT_STEP)?;
         }
         self.mount_memory_file_systems().step("mount /dev/shm and /dev/pts")
     }
@@ -165,6 +177,26 @@ impl Tree<'_> {
             Ok((copy_mount(&source, true)?, source.is_dir(), target))
         };
         mounts.into_iter().map(copy).collect()
+    }
+
+    /// The session's root stands for the owner of the listed folder, and its other users for nobody. It could leave a
+    /// set-id program of that owner's there, so nobody else may be able to enter a folder that it writes to.
+    fn copy_listed(&self, mount: &Mount) -> io::Result<OwnedFd> {
+        let (listed, within) = Folder::of(self.folders, mount).ok_or(Errno::EPERM)?;
+        let folder = fs::File::open(&listed.path)?;
+        let found = folder.metadata()?;
+        if !mount.read_only && (!listed.writable || found.mode() & 0o011 != 0) {
+            return Err(Errno::EPERM.into());
+        }
+        let maps = [found.uid(), found.gid()].map(|id| format!("{id} {} 1", self.ids.root));
+        let (copy, [users, _]) = (copy_beneath(folder, &within)?, self.ids.make_namespaces(Some(maps))?);
+        let read_only = if mount.read_only { libc::MOUNT_ATTR_RDONLY } else { 0 };
+        map_owners(
+            copy.as_fd(),
+            users.as_fd(),
+            libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | read_only,
+        )?;
+        Ok(copy)
     }
 
     fn mount_memory_file_systems(&self) -> io::Result<()> {

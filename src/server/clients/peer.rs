@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -172,6 +172,23 @@ impl Caller {
 
     pub fn stream(&self, stream: Stream, data: &[u8]) {
         self.event(stream, &Bytes::from(data));
+    }
+
+    /// As [`Self::stream`] for standard output, with the bytes in a frame of their own.
+    pub fn attach(&self, data: Vec<u8>) {
+        let mut head =
+            frame::encode(&json!({ "id": self.id, "event": "stdout", "attached": true })).unwrap_or_default();
+        head.extend((data.len() as u32).to_be_bytes());
+        let size = head.len() + data.len();
+        self.peer.send(Frame::WithData(head, data), size, None);
+    }
+
+    /// Returns once the client has no more than that unread, so that a stream goes at its pace.
+    pub async fn until_within(&self, unread_bytes: usize) {
+        tokio::task::consume_budget().await;
+        while self.peer.unsent.bytes() > unread_bytes {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 
     pub fn event(&self, event: impl Serialize, data: &impl Serialize) {

@@ -31,6 +31,8 @@ pub struct Reply {
 
 pub enum Frame {
     Encoded(Vec<u8>),
+    /// A frame with the length of the next, and the raw bytes of that.
+    WithData(Vec<u8>, Vec<u8>),
     Large(Box<Reply>),
 }
 

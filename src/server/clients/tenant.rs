@@ -11,7 +11,7 @@ use crate::protocol::tenant::user_in;
 const GATEWAY_USER: &str = "nscell-gateway";
 
 /// Sessions, test sets and builds are seen only by connections with the same owner.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub uid: u32,
     /// Whom the connection acts for.

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use super::groups::Member;
+use super::jail::Jail;
 use crate::config::budget::Budget;
 use crate::config::network::{Destination, Host, Network, Pattern, Rule};
 use crate::config::tenants::Rules;
@@ -17,6 +19,8 @@ pub struct Grants {
     /// session tries stops it.
     pub open: Option<Arc<Rules>>,
     pub network: Arc<Network>,
+    /// Its place among the sessions that it reaches by name.
+    member: Option<Arc<Member>>,
     /// A session's own list, which must permit a destination too. All copies share it.
     narrowed: watch::Sender<Option<Vec<Rule>>>,
 }
@@ -26,6 +30,7 @@ impl Grants {
         Self {
             listed: budget.net.clone(),
             open: None,
+            member: None,
             network: network.clone().into(),
             narrowed: Default::default(),
         }
@@ -39,7 +44,32 @@ impl Grants {
         let listed = named.filter(|to| network.may_grant(to) && rules.may_grant(to)).collect();
         let is_closed = network.allow.is_empty() || own.is_some_and(<[_]>::is_empty);
         let (open, network) = (Some(rules.clone()), network.clone().into());
-        (!is_closed).then(|| Self { listed, open, network, narrowed: Default::default() })
+        (!is_closed).then(|| Self { listed, open, network, member: None, narrowed: Default::default() })
+    }
+
+    /// For a session that reaches nothing outside, and is not stopped for trying.
+    pub fn closed(network: &Network) -> Self {
+        let open = Some(Rules { network: Some(Vec::new()), ..Rules::default() }.into());
+        Self {
+            listed: BTreeSet::new(),
+            open,
+            network: network.clone().into(),
+            member: None,
+            narrowed: Default::default(),
+        }
+    }
+
+    pub fn with_groups(self, member: Member) -> Self {
+        Self { member: Some(member.into()), ..self }
+    }
+
+    pub(super) fn member(&self) -> Option<&Arc<Member>> {
+        self.member.as_ref()
+    }
+
+    /// The session of its groups that has this name. That comes before any host of the same name outside.
+    pub(super) fn peer(&self, host: &Host) -> Option<Arc<Jail>> {
+        self.member.as_ref()?.find(host)
     }
 
     /// Replaces the session's own list.

@@ -37,7 +37,7 @@ impl Jail {
         let _ = self.ask(FromProxy::Attempt(attempt)).await;
     }
 
-    /// Connects to a port of the jail's own loopback. `None` means that nothing there serves it.
+    /// Connects to a port of the jail's own loopback, or of its own address. `None` means that nothing there serves it.
     pub async fn connect(&self, to: &Destination) -> io::Result<Option<TcpStream>> {
         let addresses: Vec<IpAddr> = match to.host {
             _ if to.port == PROXY.port() => vec![],

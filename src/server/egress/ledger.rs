@@ -50,6 +50,10 @@ impl Ledger {
         std::mem::take(&mut lock(&self.usage))
     }
 
+    pub fn denied(&self) -> Vec<String> {
+        lock(&self.usage).denied.iter().cloned().collect()
+    }
+
     pub fn deny(&self, what: impl ToString) {
         let denied = &mut lock(&self.usage).denied;
         if denied.len() < MAX_DENIED {

@@ -3,6 +3,7 @@
 mod forward;
 mod gate;
 mod grants;
+mod groups;
 mod jail;
 mod ledger;
 mod names;
@@ -11,5 +12,6 @@ mod proxy;
 mod router;
 
 pub use grants::Grants;
+pub use groups::Member;
 pub use ledger::Usage;
 pub use proxy::Proxy;

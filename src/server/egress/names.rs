@@ -8,6 +8,7 @@ use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 
 use super::gate::Gate;
 use crate::config::network::Host;
+use crate::ipc::layout::OWN_ADDRESS;
 
 const FIRST_NAMES_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 1, 0);
 /// Of names, and of destinations, in a session's life.
@@ -65,8 +66,12 @@ impl Names {
         reply.questions.push(question.clone());
         let wants_address = question.qtype == QTYPE::TYPE(TYPE::A);
         match question.qname.to_string().parse() {
-            Ok(host @ Host::Name(_)) if !host.is_loopback() && gate.grants.cover_host(&host) => {
-                match wants_address.then(|| self.0.add(host)) {
+            Ok(host @ Host::Name(_))
+                if gate.grants.peer(&host).is_some()
+                    || !host.is_loopback() && gate.grants.cover_host(&host) =>
+            {
+                let is_own = gate.grants.member().is_some_and(|member| member.is_called(&host));
+                match wants_address.then(|| if is_own { Some(OWN_ADDRESS) } else { self.0.add(host) }) {
                     Some(Some(address)) => {
                         let (name, data) = (question.qname.clone(), RData::A(address.into()));
                         reply.answers.push(ResourceRecord::new(name, CLASS::IN, SECONDS_TO_KEEP, data));

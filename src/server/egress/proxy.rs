@@ -36,7 +36,7 @@ pub struct Proxy {
 
 struct Server {
     gate: Arc<Gate>,
-    jail: Jail,
+    jail: Arc<Jail>,
 }
 
 /// Why a client does not get the destination's answer.
@@ -84,9 +84,14 @@ impl Proxy {
         if let Some(device) = fds.next() {
             router::start(&gate, device, Listener::new(fds.next().ok_or(nix::Error::EMFILE)?)?)?;
         }
-        let server = Arc::new(Server { gate: gate.clone(), jail: Jail::new(init)? });
+        let server = Arc::new(Server { gate: gate.clone(), jail: Jail::new(init)?.into() });
+        gate.grants.member().inspect(|member| member.join(&server.jail));
         gate.spawn(server.accept(Listener::new(socket)?));
         Ok(proxy)
+    }
+
+    pub fn denied(&self) -> Vec<String> {
+        self.ledger.denied()
     }
 
     /// What has been used since the last call.

@@ -13,12 +13,14 @@ use std::time::Duration;
 
 use etherparse::icmpv4::DestUnreachableHeader;
 use tokio::net::TcpStream;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
+use tokio_util::either::Either;
 
 use super::gate::{Gate, Listener, Unconnected};
+use super::jail::Jail;
 use super::names::{Names, Numbered};
 use super::packets::{Device, Packet};
-use crate::config::network::Destination;
+use crate::config::network::{Destination, Host};
 use crate::ipc::layout::{MTU, NAME_SERVER, OWN_ADDRESS, ROUTED};
 use crate::server::util::lock;
 
@@ -26,19 +28,27 @@ const FIRST_SENDER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
 const DNS: SocketAddrV4 = SocketAddrV4::new(NAME_SERVER, 53);
 /// The kernel asks again for further ones.
 const MAX_OPENING: usize = 1024;
+/// Further ones wait.
+const MAX_TO_PEERS: usize = 256;
 const ACCEPT_PATIENCE: Duration = Duration::from_secs(10);
 const BUFFER_BYTES: usize = 64 << 10;
 
 struct Router {
     gate: Arc<Gate>,
     device: Device,
+    /// Room for connections to the sessions of its groups.
+    between_peers: Semaphore,
     /// The connections that are asked for and not accepted yet, by the address that they will come from.
     opening: Mutex<HashMap<SocketAddr, oneshot::Sender<TcpStream>>>,
 }
 
 pub fn start(gate: &Arc<Gate>, device: OwnedFd, socket: Listener) -> io::Result<()> {
-    let router =
-        Arc::new(Router { gate: gate.clone(), device: Device::new(device)?, opening: Mutex::default() });
+    let router = Arc::new(Router {
+        gate: gate.clone(),
+        device: Device::new(device)?,
+        between_peers: Semaphore::new(MAX_TO_PEERS),
+        opening: Mutex::default(),
+    });
     gate.spawn(router.clone().route());
     gate.spawn(async move {
         loop {
@@ -47,6 +57,14 @@ pub fn start(gate: &Arc<Gate>, device: OwnedFd, socket: Listener) -> io::Result<
         }
     });
     Ok(())
+}
+
+/// Not at its loopback, so a server that listens only there stays its own.
+async fn connect_to_peer(peer: &Jail, port: u16) -> Result<TcpStream, Unconnected> {
+    let connected = peer.connect(&Destination { host: Host::Address(OWN_ADDRESS.into()), port }).await;
+    connected
+        .and_then(|stream| stream.ok_or(io::ErrorKind::ConnectionRefused.into()))
+        .map_err(Unconnected::Failed)
 }
 
 impl Router {
@@ -82,8 +100,11 @@ impl Router {
             return packet.readdressed(as_sender(senders.address_of(&to)?), ROUTED);
         }
         let destination = Destination { host: names.host_at(*to.ip()), port: to.port() };
-        let Some(sender) =
-            self.gate.grants.cover(&destination).then(|| senders.add(to)).flatten().map(as_sender)
+        let grants = &self.gate.grants;
+        let Some(sender) = (grants.peer(&destination.host).is_some() || grants.cover(&destination))
+            .then(|| senders.add(to))
+            .flatten()
+            .map(as_sender)
         else {
             self.gate.ledger.deny(destination);
             return packet.refusal(DestUnreachableHeader::Network);
@@ -106,11 +127,24 @@ impl Router {
         accepted: oneshot::Receiver<TcpStream>,
     ) -> Option<()> {
         let first = Packet::parse(&first)?;
-        let _place = self.gate.places.acquire().await.ok()?;
-        let dialled = tokio::select! {
-            biased;
-            () = self.gate.grants.revoked(&to, None) => Err(Unconnected::Inner),
-            dialled = self.gate.connect(&to) => dialled,
+        let peer = self.gate.grants.peer(&to.host);
+        let _place =
+            if peer.is_some() { &self.between_peers } else { &*self.gate.places }.acquire().await.ok()?;
+        let is_outside = peer.is_none();
+        let revoked = async |address| {
+            if is_outside {
+                self.gate.grants.revoked(&to, address).await
+            } else {
+                std::future::pending().await
+            }
+        };
+        let dialled = match peer {
+            Some(peer) => connect_to_peer(&peer, to.port).await.map(Either::Right),
+            None => tokio::select! {
+                biased;
+                () = revoked(None) => Err(Unconnected::Inner),
+                dialled = self.gate.connect(&to) => dialled.map(Either::Left),
+            },
         };
         let both = match dialled {
             Ok(upstream) => {
@@ -127,10 +161,10 @@ impl Router {
             lock(&self.opening).remove(&sender.into());
             return None;
         };
-        let address = upstream.address();
+        let address = if let Either::Left(outside) = &upstream { outside.address() } else { None };
         let copying =
             tokio::io::copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER_BYTES, BUFFER_BYTES);
-        let is_whole = tokio::select! { copied = copying => copied.is_ok(), () = self.gate.grants.revoked(&to, address) => false };
+        let is_whole = tokio::select! { copied = copying => copied.is_ok(), () = revoked(address) => false };
         // A reset keeps the program from taking a part for the whole.
         (!is_whole).then(|| _ = client.set_zero_linger())
     }

@@ -1,13 +1,14 @@
 //! The seccomp filter of a run with an explicit budget.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 
 use anyhow::{Context, Result};
 use seccompiler::{BpfProgram, TargetArch};
 use serde_json::json;
 
 use crate::ipc::init::Rules;
+use crate::sys::lock::lock;
 use crate::sys::seccomp::{Profile, compile, host_arch, to_bytes};
 
 const EFFECTS: &str = include_str!("../../../seccomp/effects.toml");
@@ -15,7 +16,7 @@ const EFFECTS: &str = include_str!("../../../seccomp/effects.toml");
 /// The filter that makes the calls which `rules` are about wait for init.
 pub fn for_budget(rules: Rules) -> Result<Vec<u8>> {
     static COMPILED: LazyLock<Mutex<HashMap<Rules, Vec<u8>>>> = LazyLock::new(Mutex::default);
-    let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut compiled = lock(&COMPILED);
     if let Some(filter) = compiled.get(&rules) {
         return Ok(filter.clone());
     }

@@ -15,7 +15,7 @@ use super::{pair, warmth};
 use crate::config::limits::Bounds;
 use crate::ipc::channel::Channel;
 use crate::ipc::init::{FromInit, ToInit};
-use crate::ipc::spawner::{Spec, SystemSpec};
+use crate::ipc::spawner::{HOST_MOUNT_STEP, Spec, SystemSpec};
 use crate::protocol::{ErrorCode, ErrorReply, NetworkUse};
 use crate::server::clients::peer::Caller;
 use crate::server::egress::{Grants, Proxy};
@@ -75,6 +75,10 @@ pub struct SharedJail {
 }
 
 impl SharedJail {
+    pub fn denied(&self) -> Vec<String> {
+        self.proxy.upgrade().map(|proxy| proxy.denied()).unwrap_or_default()
+    }
+
     /// Also returns the end of its channel that init must be given.
     pub fn further_place(&self) -> Result<(Place, Channel), ErrorReply> {
         let memory = self.memory.upgrade().ok_or_else(|| no_jail("it is gone"))?;
@@ -142,6 +146,13 @@ impl Engine {
             }
         };
         place.occupy(built.map_err(|failure| match failure.errno {
+            libc::EPERM if failure.step == HOST_MOUNT_STEP => ErrorReply::new(
+                ErrorCode::NotPermitted,
+                "a writable folder of system.folders must be closed to all but its owner (chmod 700), since a session can leave set-id programs there",
+            ),
+            _ if failure.step == HOST_MOUNT_STEP => ErrorReply::invalid(format_args!(
+                "{failure}. The source must exist, with no link and no other mount on the way, and the target cannot lie in another mount"
+            )),
             libc::EUCLEAN => no_jail("a power cut or a crash of the host has damaged its files"),
             _ => no_jail(format_args!("{failure}; `nscell doctor` names the fix")),
         })?);

@@ -134,6 +134,7 @@ pub async fn info(
         environments,
         environments_dir: host.catalog.environments_dir.clone(),
         storage_dir: host.catalog.storage_dir.clone(),
+        tenant: caller.tenant.name.to_string(),
         owner_uid: OWNER.as_raw(),
         defaults: engine.config.defaults().to_limits(),
         ceilings: engine.config.ceilings().to_limits(),

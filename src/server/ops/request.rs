@@ -22,6 +22,28 @@ pub enum Op {
     ActFor(ActForOp),
 }
 
+impl Op {
+    /// Where the next frame goes, if the request has said that its data is attached.
+    pub fn attachment(&mut self) -> Option<&mut Bytes> {
+        match self {
+            Self::Stdin(StdinOp { attached: true, data, .. }) => Some(data),
+            Self::Work(Work::InSession(SessionWork::FileWrite(WriteOp { attached: true, data, .. }))) => {
+                Some(data.get_or_insert_default())
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether the operation `stdin` can bring it more.
+    pub fn has_input(&self) -> bool {
+        match self {
+            Self::Work(Work::Run(request) | Work::Audit(request)) => request.stdin_open,
+            Self::Work(Work::InSession(SessionWork::PortConnect(_) | SessionWork::ArchiveWrite(_))) => true,
+            other => matches!(other, Self::Work(Work::Snapshots(SnapshotWork::Load(_)))),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum Work {
     Run(Box<RunRequest>),
@@ -63,10 +85,12 @@ impl Work {
 pub enum SnapshotWork {
     Save(SaveOp),
     Pull(PullOp),
+    Load(NoFields),
+    Copy(CopyOp),
     List(SnapshotListOp),
     Update(SnapshotUpdateOp),
     Remove(SnapshotOp),
-    Export(SnapshotOp),
+    Export(ExportOp),
 }
 
 /// What a session does beside its runs.
@@ -81,6 +105,8 @@ pub enum SessionWork {
     FileLink(TwoPathsOp),
     FileRemove(RemoveOp),
     FolderMake(PathOp),
+    ArchiveRead(ArchiveReadOp),
+    ArchiveWrite(ArchiveWriteOp),
     InterpreterOpen(InterpreterOpenOp),
     InterpreterList(SessionOp),
     InterpreterRestart(InterpreterOp),
@@ -112,6 +138,8 @@ impl SessionWork {
             | Self::FileMove(TwoPathsOp { session, .. })
             | Self::FileLink(TwoPathsOp { session, .. })
             | Self::FileRemove(RemoveOp { session, .. })
+            | Self::ArchiveRead(ArchiveReadOp { session, .. })
+            | Self::ArchiveWrite(ArchiveWriteOp { session, .. })
             | Self::InterpreterOpen(InterpreterOpenOp { session, .. })
             | Self::InterpreterRestart(InterpreterOp { session, .. })
             | Self::InterpreterClose(InterpreterOp { session, .. })
@@ -127,7 +155,11 @@ impl SessionWork {
     pub fn bytes_while_waiting(&self) -> Option<usize> {
         match self {
             Self::ProcessWrite(op) => Some(op.data.len()),
-            Self::ProcessRead(_) | Self::ProcessWait(_) | Self::PortConnect(_) => Some(0),
+            Self::ProcessRead(_)
+            | Self::ProcessWait(_)
+            | Self::PortConnect(_)
+            | Self::ArchiveRead(_)
+            | Self::ArchiveWrite(_) => Some(0),
             _ => None,
         }
     }
@@ -147,7 +179,7 @@ fields! {
     InfoOp { versions: Option<bool>, environment: Option<String> }
     CardOp { language: String }
     CancelOp { target: Value }
-    StdinOp { target: Value, #[serde(default)] data: Bytes, #[serde(default)] eof: bool }
+    StdinOp { target: Value, #[serde(default)] data: Bytes, #[serde(default)] eof: bool, #[serde(default)] attached: bool }
     NoFields {}
     TestSetOp { test_set: String }
     TestSetWriteOp { test_set: String, #[serde(default)] offset: u64, data: Bytes }
@@ -165,7 +197,22 @@ fields! {
     PauseOp { session: String, #[serde(default)] put_away: PutAway }
     ResumeOp { session: String, lifetime_ms: Option<u64> }
     ForkOp { session: String, count: Option<usize>, lifetime_ms: Option<u64> }
-    SaveOp { session: String, name: Option<String>, #[serde(default)] notes: BTreeMap<String, String> }
+    SaveOp {
+        session: String,
+        name: Option<String>,
+        #[serde(default)] tags: Vec<String>,
+        config: Option<Value>,
+        #[serde(default)] notes: BTreeMap<String, String>,
+        #[serde(default)] compact: bool,
+        #[serde(default)] leave_out: Vec<std::path::PathBuf>
+    }
+    CopyOp {
+        snapshot: String,
+        name: Option<String>,
+        #[serde(default)] tags: Vec<String>,
+        config: Option<Value>,
+        #[serde(default)] notes: BTreeMap<String, String>
+    }
     PullOp {
         image: String,
         name: Option<String>,
@@ -174,18 +221,42 @@ fields! {
         #[serde(default)] notes: BTreeMap<String, String>
     }
     SnapshotOp { snapshot: String }
-    SnapshotListOp { snapshot: Option<String> }
-    SnapshotUpdateOp { snapshot: String, notes: BTreeMap<String, String> }
+    ExportOp { snapshot: String, #[serde(default)] more: Vec<String> }
+    SnapshotListOp { snapshot: Option<String>, #[serde(default)] images: bool }
+    SnapshotUpdateOp {
+        snapshot: String,
+        #[serde(default)] tags: Vec<String>,
+        #[serde(default)] untag: Vec<String>,
+        #[serde(default)] notes: BTreeMap<String, String>
+    }
     WriteOp {
         session: String,
         path: String,
         #[serde(default)] offset: u64,
-        data: Bytes,
+        data: Option<Bytes>,
+        #[serde(default)] attached: bool,
         mode: Option<u32>,
         user: Option<String>,
         metadata: Option<BTreeMap<String, String>>
     }
-    ReadOp { session: String, path: String, #[serde(default)] offset: u64, length: Option<u64>, user: Option<String> }
+    ReadOp {
+        session: String,
+        path: String,
+        #[serde(default)] offset: u64,
+        length: Option<u64>,
+        user: Option<String>,
+        #[serde(default)] attach: bool
+    }
+    ArchiveReadOp { session: String, path: String, name: Option<String>, #[serde(default)] follow: bool, user: Option<String> }
+    ArchiveWriteOp {
+        session: String,
+        path: String,
+        #[serde(default)] make_folders: bool,
+        #[serde(default)] as_file: bool,
+        owner: Option<String>,
+        mode: Option<u32>,
+        user: Option<String>
+    }
     PathOp { session: String, path: String, user: Option<String> }
     TwoPathsOp { session: String, path: String, to: String, user: Option<String> }
     RemoveOp { session: String, path: String, #[serde(default)] recursive: bool, user: Option<String> }
@@ -206,7 +277,8 @@ fields! {
         wall_ms: Option<u64>,
         note: Option<String>,
         user: Option<String>,
-        terminal: Option<TerminalSize>
+        terminal: Option<TerminalSize>,
+        #[serde(default)] lossless: bool
     }
     ProcessReadOp { session: String, process: u64, #[serde(default)] offset: u64, wait_ms: Option<u64> }
     ProcessWriteOp { session: String, process: u64, #[serde(default)] data: Bytes, #[serde(default)] eof: bool }

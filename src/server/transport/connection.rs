@@ -24,7 +24,7 @@ use crate::server::clients::intake::{Room, Ticket, busy};
 use crate::server::clients::peer::{Caller, Inbox, Input, Outgoing, Peer, ToolAnswer};
 use crate::server::clients::reply::{Answer, Frame, Reply};
 use crate::server::clients::tenant::is_gateway;
-use crate::server::ops::request::{Op, SessionWork, StdinOp, ToolResultOp, Work};
+use crate::server::ops::request::{Op, StdinOp, ToolResultOp, Work};
 use crate::server::ops::validate::require;
 use crate::server::util::{heavy, lock, stopping};
 
@@ -118,6 +118,10 @@ impl Connection {
             };
             match outgoing.frame {
                 Frame::Encoded(frame) => self.write_all(&mut writer, &frame).await?,
+                Frame::WithData(head, data) => {
+                    self.write_all(&mut writer, &head).await?;
+                    self.write_all(&mut writer, &data).await?;
+                }
                 Frame::Large(reply) => {
                     let mut pieces = reply.pieces()?;
                     while let Some(piece) = pieces.recv().await {
@@ -145,23 +149,29 @@ impl Connection {
 
     async fn read(&self, mut reader: impl AsyncRead + Unpin) -> io::Result<()> {
         let intake = &self.service.intake;
-        while let Some(length) = frame::read_length(&mut reader).await? {
+        while let Some(mut length) = frame::read_length(&mut reader).await? {
             if length > MAX_REQUEST_BYTES {
-                let message = format!("the frame is {length} bytes; the most is {MAX_REQUEST_BYTES}");
-                self.refuse(
-                    &Value::Null,
-                    ErrorReply::new(ErrorCode::TooLarge, message),
-                    self.room.enter(0).await,
-                );
+                self.refuse(&Value::Null, too_large(length), self.room.enter(0).await);
                 intake.read_body(&mut reader, length).await?;
                 continue;
             }
             let body = intake.read_body(&mut reader, length).await?;
-            let (id, op) = if body.whole {
+            let (id, mut op) = if body.whole {
                 heavy(length, || decode(&body.bytes))
             } else {
                 (sniff_id(&body.bytes), Err(busy()))
             };
+            if let Some(data) = op.as_mut().ok().and_then(Op::attachment) {
+                let attached = frame::read_length(&mut reader).await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+                let mut body = intake.read_body(&mut reader, attached).await?;
+                data.0 = std::mem::take(&mut body.bytes);
+                length += data.len();
+                if attached > MAX_REQUEST_BYTES {
+                    op = Err(too_large(attached));
+                } else if !body.whole {
+                    op = Err(busy());
+                }
+            }
             // A cancellation frees room, so it must not wait for any, unless the client does not read its replies.
             if let (Ok(Op::Cancel(cancel)), false) = (&op, self.peer.is_behind()) {
                 self.peer.reply(Reply::new(id, Ok(self.cancel(&cancel.target))), None);
@@ -205,16 +215,12 @@ impl Connection {
         let service = self.service;
         let tenant = self.peer.tenant(&service.engines.current().config);
         let caller = Arc::new(Caller::new(self.peer.clone(), tenant, id, self.cancel.child_token()));
-        let (has_input, has_tools) = match &op {
-            Op::Work(Work::Run(request) | Work::Audit(request)) => {
-                (request.stdin_open, !request.tools.is_empty())
-            }
-            other => (matches!(other, Op::Work(Work::InSession(SessionWork::PortConnect(_)))), false),
-        };
+        let has_tools =
+            matches!(&op, Op::Work(Work::Run(request) | Work::Audit(request)) if !request.tools.is_empty());
         let entry = InFlight {
             id: caller.id.clone(),
             cancel: caller.cancel.clone(),
-            inputs: has_input.then(|| open_inbox(&caller.inputs)),
+            inputs: op.has_input().then(|| open_inbox(&caller.inputs)),
             answers: has_tools.then(|| open_inbox(&caller.answers)),
         };
         let id = format!("{:.64}", caller.id.to_string());
@@ -227,7 +233,7 @@ impl Connection {
             }
             Op::Cancel(op) => std::future::ready(Ok(self.cancel(&op.target))).boxed(),
             Op::ActFor(op) => std::future::ready(self.act_for(op.name)).boxed(),
-            Op::Stdin(StdinOp { target, data, eof }) => {
+            Op::Stdin(StdinOp { target, data, eof, .. }) => {
                 let missing = "no run with that id has its input open";
                 self.pass_on(&target, |request| &request.inputs, |taken| Input { data, eof, taken }, missing)
             }
@@ -297,6 +303,13 @@ impl Connection {
         let dropped = move |_| ErrorReply::new(ErrorCode::NotFound, missing);
         wait.map(move |taken| taken.map(|()| Answer::Small(json!({}))).map_err(dropped)).boxed()
     }
+}
+
+fn too_large(length: usize) -> ErrorReply {
+    ErrorReply::new(
+        ErrorCode::TooLarge,
+        format_args!("the frame is {length} bytes; the most is {MAX_REQUEST_BYTES}"),
+    )
 }
 
 fn open_inbox<T>(inbox: &Inbox<T>) -> mpsc::UnboundedSender<T> {

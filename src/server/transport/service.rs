@@ -41,13 +41,21 @@ pub struct Service {
 
 impl Service {
     pub async fn carry_out(&'static self, work: Work, caller: &Caller) -> Result<Answer, ErrorReply> {
-        let environment = match &work {
-            Work::SessionOpen(options) => options.environment.as_deref(),
-            other => other.plain_environment(),
+        let snapshot = match &work {
+            Work::SessionOpen(options) if options.system => {
+                let find = async |name| {
+                    self.sessions.find_image(&self.engines.current(), name, &caller.tenant).await
+                };
+                OptionFuture::from(options.environment.as_deref().map(find)).await
+            }
+            other => {
+                OptionFuture::from(
+                    other.plain_environment().map(|name| self.sessions.find_snapshot(name, &caller.tenant)),
+                )
+                .await
+            }
         };
-        let snapshot =
-            OptionFuture::from(environment.map(|name| self.sessions.find_snapshot(name, &caller.tenant)));
-        let snapshot = snapshot.await.transpose()?.flatten();
+        let snapshot = snapshot.transpose()?.flatten();
         let is_for_session = snapshot.is_none() || matches!(work, Work::SessionOpen(_));
         require(is_for_session, "that environment is a snapshot, which only a session can start from")?;
         let (engine, _in_use) = match work.plain_environment().filter(|_| snapshot.is_none()) {
@@ -166,14 +174,18 @@ impl Service {
             SnapshotWork::Pull(op) => {
                 json!(self.until_stop(sessions.pull_snapshot(engine, op, caller)).await?)
             }
+            SnapshotWork::Load(NoFields {}) => {
+                json!({ "snapshots": self.until_stop(sessions.load_snapshots(engine, caller)).await? })
+            }
+            SnapshotWork::Copy(op) => json!(sessions.copy_snapshot(engine, op, caller).await?),
             SnapshotWork::List(op) => {
                 caller.until_caught_up().await?;
-                json!({ "snapshots": sessions.list_snapshots(op.snapshot.as_deref(), caller).await? })
+                json!({ "snapshots": sessions.list_snapshots(engine, op, &caller.tenant).await? })
             }
             SnapshotWork::Update(op) => json!(sessions.update_snapshot(op, caller).await?),
             SnapshotWork::Remove(op) => sessions.remove_snapshot(&op.snapshot, caller).await.map(done)?,
             SnapshotWork::Export(op) => {
-                self.until_stop(sessions.export_snapshot(engine, &op.snapshot, caller)).await.map(done)?
+                self.until_stop(sessions.export_snapshot(engine, op, caller)).await.map(done)?
             }
         })
     }
@@ -202,6 +214,12 @@ impl Service {
             }
             SessionWork::FolderMake(op) => {
                 change(op.session, op.path, op.user, FileErrand::MakeFolder).await?
+            }
+            SessionWork::ArchiveRead(op) => {
+                self.until_stop(Box::pin(sessions.read_archive(op, caller))).await.map(done)?
+            }
+            SessionWork::ArchiveWrite(op) => {
+                self.until_stop(Box::pin(sessions.write_archive(op, caller))).await.map(done)?
             }
             SessionWork::InterpreterOpen(op) => json!(sessions.open_interpreter(op, caller).await?),
             SessionWork::InterpreterList(op) => {

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from ._dialogues import CHUNK_BYTES, HostPath
-from ._request import Data, Fields, from_wire, to_bytes
+from ._request import Data, Fields, to_bytes
 from ._wire import Connection, Steps, Wait, result_of
 
 # What each file operation says of its session: the id, and the user to act as.
@@ -90,7 +90,7 @@ def chunks_of(source: BinaryIO) -> Iterator[Fields]:
     """The `offset` and `data` of each write. An empty file has one too."""
     offset = 0
     while (chunk := source.read(CHUNK_BYTES)) or offset == 0:
-        yield {"offset": offset, "data": chunk}
+        yield {"offset": offset, "data": chunk, "attached": True}
         if not chunk:
             return
         offset += len(chunk)
@@ -107,8 +107,10 @@ def read_chunks(
 ) -> Generator[Wait, None, None]:
     offset = 0
     while True:
-        chunk = yield from _ask(connection, "file_read", session, path, offset=offset, length=CHUNK_BYTES)
-        data = from_wire(chunk["data"])
+        fields = {**session, "path": path, "offset": offset, "length": CHUNK_BYTES, "attach": True}
+        frame = yield from connection.ask("file_read", fields)
+        data = frame.get("data", b"")
+        chunk = file_result((yield from connection.receive()) if "event" in frame else frame, path)
         offset += len(data)
         if max_bytes is not None and max(offset, chunk["size"]) > max_bytes:
             raise OSError(errno.EFBIG, f"File is larger than {max_bytes} bytes", path)
@@ -156,4 +158,32 @@ def download(
 ) -> Steps[None]:
     with replacing(target) as file:
         yield from read_chunks(connection, session, path, file.write, max_bytes)
+    yield None
+
+
+def receive_archive(connection: Connection, op: str, fields: Fields, target: HostPath) -> Steps[None]:
+    with replacing(target) as file:
+        frame = yield from connection.ask(op, fields)
+        while "event" in frame:
+            file.write(frame["data"])
+            frame = yield from connection.receive()
+        file_result(frame, fields.get("path", ""))
+    yield None
+
+
+def download_archive(connection: Connection, session: SessionFields, path: str, target: HostPath) -> Steps[None]:
+    return receive_archive(connection, "archive_read", {**session, "path": path, "name": "", "follow": True}, target)
+
+
+def upload_archive(connection: Connection, session: SessionFields, source: HostPath, path: str) -> Steps[None]:
+    with open(source, "rb") as file:
+        request = connection.post("archive_write", {**session, "path": path, "make_folders": True})
+        replies: dict[int, Fields] = {}
+        while request not in replies:
+            chunk = file.read(CHUNK_BYTES)
+            sent = connection.post("stdin", {"target": request, "data": chunk, "attached": True, "eof": not chunk})
+            while sent not in replies or (not chunk and request not in replies):
+                reply = yield from connection.receive()
+                replies[reply["id"]] = reply
+    file_result(replies[request], path)
     yield None

@@ -113,6 +113,9 @@ class SessionOptions(TypedDict, total=False):
     user_account: bool | None
     open_network: bool | None
     network: Sequence[str] | None
+    groups: Mapping[str, Sequence[str]] | None
+    mounts: Sequence[Mapping[str, Any]] | None
+    reserve_cpus: float | None
     warm: bool | None
     tools: Tools | None
     max_tool_calls: int | None

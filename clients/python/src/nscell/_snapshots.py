@@ -3,8 +3,7 @@
 import dataclasses
 
 from ._dialogues import HostPath
-from ._files import replacing
-from ._request import from_wire
+from ._files import receive_archive
 from ._wire import Connection, Steps, result_of
 
 
@@ -16,18 +15,16 @@ class Snapshot:
     created_ms: int
     size: int
     session: str | None
+    tags: tuple[str, ...] = ()
 
 
 def list_all(connection: Connection) -> Steps[list[Snapshot]]:
     listed = result_of((yield from connection.ask("snapshot_list", {})))["snapshots"]
-    yield [Snapshot(each["snapshot"], each["created_ms"], each["bytes"], each["session"]) for each in listed]
+    yield [
+        Snapshot(each["snapshot"], each["created_ms"], each["bytes"], each["session"], tuple(each["tags"]))
+        for each in listed
+    ]
 
 
 def export(connection: Connection, name: str, target: HostPath) -> Steps[None]:
-    with replacing(target) as file:
-        frame = yield from connection.ask("snapshot_export", {"snapshot": name})
-        while "event" in frame:
-            file.write(from_wire(frame["data"]))
-            frame = yield from connection.receive()
-        result_of(frame)
-    yield None
+    return receive_archive(connection, "snapshot_export", {"snapshot": name}, target)

@@ -250,6 +250,14 @@ class Session(_Runner):
             self._pool, _folders.download, _files.as_user(self.id, user), path, target, max_bytes, max_entries
         )
 
+    def upload_archive(self, source: HostPath, path: str, *, user: str | None = None) -> None:
+        """Unpacks a tar file of the host in a system session's folder, which is made. Root keeps the files' owners."""
+        finish(self._pool, _files.upload_archive, _files.as_user(self.id, user), source, path)
+
+    def download_archive(self, path: str, target: HostPath, *, user: str | None = None) -> None:
+        """Writes the contents of a system session's folder as a tar file. Do not trust the names and links in that."""
+        finish(self._pool, _files.download_archive, _files.as_user(self.id, user), path, target)
+
     def listdir(self, path: str = ".", *, user: str | None = None) -> list[Entry]:
         """A folder's entries, sorted by name."""
         return finish(self._pool, _files.listdir, _files.as_user(self.id, user), path)

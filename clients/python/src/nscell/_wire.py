@@ -67,6 +67,13 @@ def find_address(named: SocketPath, key: str | None = None) -> Address:
     return _gateway.parse(found, key if key is not None else os.environ.get("NSCELL_KEY") or None)
 
 
+def variables_for(address: Address) -> dict[str, str]:
+    """Leads the `nscell` command there. A URL may hold a key, and a command's arguments are there for all to see."""
+    if isinstance(address, str):
+        return {"NSCELL_SOCKET": os.path.abspath(address)}
+    return {"NSCELL_SOCKET": f"{address}{address.path}", "NSCELL_KEY": address.key or ""}
+
+
 def result_of(frame: Fields) -> Any:
     if error := frame.get("error"):
         raise RequestError(error["code"], error["message"])
@@ -128,13 +135,16 @@ class Connection:
                 raise DaemonUnavailable(f"no nscell daemon answers at {path}: {cause}. {advice}.") from None
 
     def post(self, op: str, fields: Fields, max_bytes: int = MAX_REQUEST_BYTES) -> int:
-        """Queues a request and returns its id."""
+        """Queues a request and returns its id. With `attached`, its `data` follows as it is, in a frame of its own."""
         self._last_id += 1
+        data = (fields := dict(fields)).pop("data") if fields.get("attached") else None
         body = to_json_text({**fields, "id": self._last_id, "op": op})
         if len(body) > max_bytes:
             message = f"the request is {len(body)} bytes and the most is {max_bytes}; a session takes big files"
             raise RequestError("too_large", message)
         self._outbox.append(memoryview(HEADER.pack(len(body)) + body))
+        if data is not None:
+            self._outbox.extend(memoryview(part) for part in (HEADER.pack(len(data)), data) if part)
         self._unanswered.add(self._last_id)
         self._flush()
         return self._last_id
@@ -214,16 +224,18 @@ class Connection:
             self._outbox.clear()
 
     def _take_frame(self) -> Fields | None:
-        if len(self._inbox) < HEADER.size:
-            return None
-        end = HEADER.size + HEADER.unpack_from(self._inbox)[0]
-        if len(self._inbox) < end:
+        if (end := self._end_of_frame(0)) is None:
             return None
         try:
             frame: Fields = _parse(self._inbox[HEADER.size : end])
             request = frame["id"]
         except (ValueError, TypeError, KeyError):
             raise self._lost("its reply is not in nscell's protocol") from None
+        if frame.get("attached"):
+            start = end + HEADER.size
+            if (end := self._end_of_frame(end)) is None:
+                return None
+            frame["data"] = self._inbox[start:end]
         del self._inbox[:end]
         self.last_frame_bytes = end
         if request is None and "error" in frame:
@@ -231,6 +243,13 @@ class Connection:
         if "event" not in frame:
             self._unanswered.discard(request)
         return frame
+
+    def _end_of_frame(self, start: int) -> int | None:
+        """None until all of the frame that begins there has come."""
+        if len(self._inbox) < start + HEADER.size:
+            return None
+        end: int = start + HEADER.size + HEADER.unpack_from(self._inbox, start)[0]
+        return end if end <= len(self._inbox) else None
 
     def _lost(self, cause: object) -> DaemonUnavailable:
         return DaemonUnavailable(f"lost the nscell daemon at {self.address}: {cause}")
@@ -251,9 +270,12 @@ class Pool:
     def __reduce__(self) -> tuple[type[Pool], tuple[SocketPath, str | None]]:
         return Pool, (self._named, self._key)
 
+    def address(self) -> Address:
+        return find_address(self._named, self._key)
+
     def converse(self, dialogue: Callable[..., Steps[T]], *arguments: Any) -> Steps[T]:
         """Holds `dialogue(connection, *arguments)`. If that is abandoned, whatever it had in flight is cancelled."""
-        address = find_address(self._named, self._key)
+        address = self.address()
         idle = self._take_idle(address)
         connection = idle or Connection(address)
         self._lent.add(connection)

@@ -1,4 +1,7 @@
-"""A sandbox provider for Inspect, found through its entry point: `Task(..., sandbox="nscell")`."""
+"""A sandbox provider for Inspect, found through its entry point: `Task(..., sandbox="nscell")`.
+
+A task with a Dockerfile or a compose file gets a system session for each service. Any other gets one plain session.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from typing import Any, Literal, cast, overload
 import anyio
 import yaml
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
@@ -21,6 +25,8 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_compose_yaml,
+    is_dockerfile,
     sandboxenv,
 )
 from pydantic import BaseModel, Field
@@ -29,6 +35,8 @@ from ._adapter import explain, grants, shell_status, with_reason
 from ._async import AsyncClient, AsyncSession
 from ._errors import Error, RequestError, logger
 from ._request import Limits
+from ._tasks import compose
+from ._tasks.project import Project
 
 __all__ = ["NscellConfig", "NscellSandboxEnvironment"]
 
@@ -79,27 +87,36 @@ async def _open(client: AsyncClient, settings: NscellConfig) -> AsyncSession:
     return await client.session(**options)
 
 
-def _check_user(user: str | None) -> None:
-    if user not in (None, "sandbox", "1000"):
-        raise SandboxUserUnsupportedError(f"nscell cannot act as {user!r}: its only user is 'sandbox'.")
+def _services(config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]) -> list[compose.Service] | None:
+    """None unless the task has a Dockerfile or a compose file."""
+    if isinstance(config, ComposeConfig):
+        return compose.read([config.model_dump(by_alias=True, exclude_none=True)], Path.cwd(), os.environ)
+    if not isinstance(config, str):
+        return None
+    path = Path(config).resolve()
+    if is_dockerfile(config):
+        # As Inspect's own Docker provider has it, without a network.
+        build = compose.Build(path.parent, path)
+        return [compose.Service("default", build, command=["tail", "-f", "/dev/null"], reaches_outside=False)]
+    variables = {f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": str(value) for key, value in metadata.items()}
+    return (
+        compose.read([compose.load(path)], path.parent, {**os.environ, **variables})
+        if is_compose_yaml(config)
+        else None
+    )
 
 
-@contextmanager
-def _without_host_details() -> Iterator[None]:
-    """Inspect shows the model the text of this exception."""
-    try:
-        yield
-    except Error as error:
-        raise SandboxUnavailableError(explain(error)) from None
+def _is_unknown_user(error: Error) -> bool:
+    return isinstance(error, RequestError) and "no user or group" in error.message
 
 
 @sandboxenv(name="nscell")
 class NscellSandboxEnvironment(SandboxEnvironment):
-    """One session for each sample."""
+    """One of a sample's sessions."""
 
-    def __init__(self, session: AsyncSession, limits: Limits, ceilings: Limits) -> None:
+    def __init__(self, session: AsyncSession, limits: Limits, ceilings: Limits, project: Project | None = None) -> None:
         super().__init__()
-        self._session = session
+        self._session, self._project = session, project
         # Inspect's `timeout=None` means no limit, and the nearest to that is the most that is allowed.
         self._most_ms = limits.get("wall_ms", ceilings["wall_ms"])
         self._most_output = limits.get("output_bytes", ceilings["output_bytes"])
@@ -110,22 +127,39 @@ class NscellSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["nscell.yaml"]
+        return ["nscell.yaml", "compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
-        return NscellConfig.model_validate(config)
+        return (ComposeConfig if "services" in config else NscellConfig).model_validate(config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
+        if services := _services(config, metadata):
+            return await cls._start_services(task_name, services)
         settings = _settings(config)
         client = AsyncClient(settings.socket)
         limits = cast(Limits, settings.limits)
         ceilings = (await client.info(versions=False))["ceilings"]
         session = await _open(client, settings)
         return {"default": cls(session, limits, ceilings)}
+
+    @classmethod
+    async def _start_services(cls, task_name: str, services: list[compose.Service]) -> dict[str, SandboxEnvironment]:
+        chosen = [each.name for each in services if each.is_default] or [
+            each.name for each in services if each.name == "default"
+        ]
+        if not chosen:
+            raise compose.TaskRefused("one service must be called `default`, or have `x-default: true`")
+        project = Project(services, chosen[0], None, task_name)
+        async with AsyncClient() as client:
+            ceilings = (await client.info(versions=False))["ceilings"]
+        await project.start()
+        # Inspect takes the first for the default.
+        names = sorted(project.containers, key=lambda name: name != chosen[0])
+        return {name: cls(project.containers[name].session, {}, ceilings, project) for name in names}
 
     @classmethod
     async def sample_cleanup(
@@ -137,7 +171,22 @@ class NscellSandboxEnvironment(SandboxEnvironment):
     ) -> None:
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
-                await environment.as_type(NscellSandboxEnvironment)._session.close()
+                own = environment.as_type(NscellSandboxEnvironment)
+                await (own._project or own._session).close()
+
+    @contextmanager
+    def _as(self, user: str | None) -> Iterator[str | None]:
+        """Gives the user as the daemon takes it. Inspect shows the model the text of these exceptions."""
+        if self._project is None and user not in (None, "sandbox", "1000"):
+            raise SandboxUserUnsupportedError(
+                f"nscell cannot act as {user!r}: without a Dockerfile, its only user is 'sandbox'."
+            )
+        try:
+            yield user if self._project else None
+        except Error as error:
+            if _is_unknown_user(error):
+                raise SandboxUserUnsupportedError(f"the sandbox has no user {user!r}") from None
+            raise SandboxUnavailableError(explain(error)) from None
 
     async def exec(
         self,
@@ -150,15 +199,16 @@ class NscellSandboxEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _check_user(user)
         limits: Limits = {
             "wall_ms": min(round(timeout * 1000), self._most_ms) if timeout else self._most_ms,
             "output_bytes": min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, self._most_output),
         }
-        folder = cwd and posixpath.join("/sandbox", cwd)
-        with _without_host_details():
+        folder = cwd if self._project else cwd and posixpath.join("/sandbox", cwd)
+        with self._as(user) as user:
             try:
-                result = await self._session.run(argv=cmd, stdin=input, cwd=folder, env=env, limits=limits, outputs=[])
+                result = await self._session.run(
+                    argv=cmd, stdin=input, cwd=folder, env=env, user=user, limits=limits, outputs=[]
+                )
             except RequestError as error:
                 if error.code not in ("invalid_request", "too_large"):
                     raise
@@ -172,10 +222,9 @@ class NscellSandboxEnvironment(SandboxEnvironment):
         return ExecResult(result.ok, shell_status(result), result.stdout, with_reason(result.stderr, result))
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _check_user(user)
-        with _without_host_details():
+        with self._as(user) as user:
             try:
-                await self._session.write(file, contents)
+                await self._session.write(file, contents, user=user)
             except OSError as error:
                 if error.errno == errno.EROFS:
                     raise PermissionError(errno.EACCES, error.strerror, file) from None
@@ -188,10 +237,9 @@ class NscellSandboxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _check_user(user)
-        with _without_host_details():
+        with self._as(user) as user:
             try:
-                data = await self._session.read(file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+                data = await self._session.read(file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE, user=user)
             except OSError as error:
                 if error.errno == errno.EFBIG:
                     raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None

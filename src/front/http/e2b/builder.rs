@@ -17,12 +17,14 @@ use super::fault::Fault;
 use super::programs::{Shell, as_root, command};
 use super::sandbox::{ROOT, Setup, USER};
 use super::templates::{Base, Build, USUAL_TEMPLATES};
-use super::uploads::{Archive, Uploads, lock};
+use super::uploads::{Archive, Uploads};
 use crate::client::{Client, Session};
 use crate::front::clock::now_ms;
 use crate::front::http::gateway::Gateway;
 use crate::front::images::dockerfile::expand_text;
-use crate::protocol::SessionOptions;
+use crate::front::images::hash::random;
+use crate::protocol::{ErrorReply, SessionOptions};
+use crate::sys::lock::lock;
 
 /// What the SDKs build on unless they are told otherwise.
 const USUAL_IMAGE: &str = "e2bdev/base";
@@ -184,7 +186,7 @@ impl Builder<'_> {
         open(&SessionOptions { environment: base.environment, ..options }).await
     }
 
-    /// Returns the name of a snapshot. A tenant has one pull at a time.
+    /// Returns the name of a snapshot.
     async fn pull(&self, client: &Client, image: &str, login: Option<&Login>) -> Result<String, Fault> {
         let login = login.map(|login| {
             login
@@ -194,14 +196,8 @@ impl Builder<'_> {
                 .ok_or_else(|| Fault::not_served("this kind of login; give a user and a password"))
         });
         let login = login.transpose()?;
-        loop {
-            match client.pull_snapshot(image, None, login).await.map_err(Fault::from) {
-                Err(fault) if fault.status == StatusCode::TOO_MANY_REQUESTS => {
-                    tokio::time::sleep(Duration::from_secs(1)).await
-                }
-                pulled => return Ok(pulled?.snapshot),
-            }
-        }
+        let name = format!("base-{:.16}", random().map_err(ErrorReply::internal)?);
+        Ok(client.pull_snapshot(image, Some(&name), login).await?.snapshot)
     }
 
     async fn take_steps(&mut self, shell: Shell<'_>, setup: &mut Setup, steps: &[Step]) -> Result<(), Fault> {

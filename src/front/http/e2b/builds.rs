@@ -15,8 +15,9 @@ use super::creation::Creates;
 use super::fault::Fault;
 use super::sandbox::{Setup, date, query, read_json};
 use super::templates::{Build, new_build_id, read_names};
-use super::uploads::{Uploads, lock};
+use super::uploads::Uploads;
 use crate::front::http::gateway::Shared;
+use crate::sys::lock::lock;
 
 /// For each tenant. The oldest that is not under way makes room.
 const MAX_KNOWN: usize = 256;

@@ -13,14 +13,13 @@ use super::fault::Fault;
 use super::programs::{Shell, as_root};
 use super::sandbox::ROOT;
 use super::uploads::Archive;
+use crate::archive::decompress::decompress;
+use crate::archive::extract::each_entry;
 use crate::client::Client;
-use crate::front::images::decompress;
 use crate::protocol::{ErrorReply, FileKind};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const PATHS_AT_ONCE: usize = 200;
-/// The `tar` crate reads an entry's name and attributes into memory, so those are refused above this.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub struct Copy {
     pub archive: Arc<Archive>,
@@ -66,13 +65,9 @@ impl Copy {
         // Builds may share the archive, so each reads it at an offset of its own.
         let file =
             File::open(format!("/proc/self/fd/{}", self.archive.file.as_raw_fd())).map_err(unreadable)?;
-        let mut headers = tar::Archive::new(decompress(&file).map_err(unreadable)?);
-        for entry in headers.entries().map_err(unreadable)?.raw(true) {
-            let entry = entry.map_err(unreadable)?;
-            if !entry.header().entry_type().is_file() && entry.size() > MAX_HEADER_BYTES {
-                return Err(unreadable(io::Error::other("an entry's name or attributes are too long")));
-            }
-        }
+        // The `tar` crate reads an entry's name and attributes into memory, so their sizes are checked first.
+        each_entry(decompress(&file).map_err(unreadable)?, |_, _| Ok(()))
+            .map_err(|error| unreadable(io::Error::other(format!("{error:#}"))))?;
         io::Seek::rewind(&mut &file).map_err(unreadable)?;
         let (mut archive, mut made) = (tar::Archive::new(decompress(&file).map_err(unreadable)?), Vec::new());
         let place = |name: &Path, is_folder: bool| {

@@ -1,7 +1,7 @@
 //! Opening a sandbox's session: waiting for room, and doing it only once for each `Idempotency-Key`.
 
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use axum::http::{HeaderMap, StatusCode};
@@ -14,6 +14,7 @@ use super::sandbox::{Idempotency, Record, hex_digest};
 use crate::client::{Client, Error, Session};
 use crate::front::http::gateway::Gateway;
 use crate::protocol::{ErrorCode, SessionInfo, SessionOptions};
+use crate::sys::lock::lock;
 
 /// The SDKs give up after a minute unless they are told otherwise, and so do most proxies. They must hear the cause first.
 const USUAL_WAIT: Duration = Duration::from_secs(55);
@@ -75,7 +76,7 @@ impl Creates {
     /// Waits for the earlier creates with this key.
     pub async fn lock(&self, Idempotency { key, .. }: &Idempotency) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut by_key = self.by_key.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut by_key = lock(&self.by_key);
             by_key.retain(|_, lock| lock.strong_count() > 0);
             let lock = by_key.get(key).and_then(Weak::upgrade).unwrap_or_default();
             by_key.insert(key.clone(), Arc::downgrade(&lock));

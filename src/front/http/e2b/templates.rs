@@ -15,7 +15,7 @@ use super::sandbox::{Setup, date, needs_image, query, read_json, secret};
 use crate::client::{Client, Error};
 use crate::front::clock::now_ms;
 use crate::front::http::gateway::{Gateway, Shared};
-use crate::protocol::{ErrorCode, Info, SnapshotInfo};
+use crate::protocol::{ErrorCode, Info, SnapshotInfo, SnapshotOptions};
 
 /// The SDKs' own names. Unless something else has that name, they mean the gateway's usual environment.
 pub const USUAL_TEMPLATES: [&str; 3] = ["base", "code-interpreter-v1", "code-interpreter"];
@@ -88,7 +88,13 @@ impl Build {
     /// It has no tag yet, so nothing leads to it.
     pub async fn save(&self, client: &Client, session: &str) -> Result<(), Error> {
         let notes = [(RECORD.into(), json!(self).to_string())].into();
-        client.snapshot_session(session, Some(&self.snapshot()), &notes).await.map(drop)
+        client
+            .snapshot_session(
+                session,
+                &SnapshotOptions { name: Some(self.snapshot()), notes, ..SnapshotOptions::default() },
+            )
+            .await
+            .map(drop)
     }
 
     async fn note(&self, client: &Client) -> Result<(), Error> {

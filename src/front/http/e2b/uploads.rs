@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::extract::{Path, Request};
@@ -19,6 +19,7 @@ use super::fault::Fault;
 use super::sandbox::secret;
 use super::stream::pieces;
 use crate::protocol::ErrorReply;
+use crate::sys::lock::lock;
 
 pub const UPLOADS: &str = "/templates/uploads/";
 const LIFE: Duration = Duration::from_secs(3600);
@@ -47,10 +48,6 @@ struct Upload {
 pub struct Archive {
     pub file: File,
     _room: Option<OwnedSemaphorePermit>,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Uploads {

@@ -1,6 +1,6 @@
 //! A gateway without keys serves the users of its own machine who could also connect to the daemon's socket.
 
-mod peer;
+pub mod peer;
 mod permissions;
 
 use std::path::PathBuf;

@@ -5,8 +5,9 @@ use std::ffi::CString;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use crate::sys::lock::lock;
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 
 const SEARCH: u32 = 1;
@@ -47,7 +48,7 @@ impl SocketPermissions {
     pub fn admit(&self, uid: Uid, user: Option<&User>) -> bool {
         let groups_of = |user: &User| getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok();
         let Some(groups) = user.map_or(Some(Vec::new()), groups_of) else { return false };
-        let mut files = self.last_read.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut files = lock(&self.last_read);
         match read_all(&self.path) {
             Ok(read) => *files = read,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}

@@ -7,23 +7,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::cache::Entry;
-use super::copy::Tree;
+use super::backend::{Backend, Change};
 use super::ignore::Ignore;
 use super::instruction::{Cache, Command, Copy, Instruction, Run};
 use super::lines::Line;
 use super::plan::{self, Origin, Plan, Step, at};
 use super::sessions::{Job, Sessions};
-use super::users;
+use super::sources::Tree;
 use super::words::{Variables, expand};
-use crate::config::environment::{RECORD, is_name};
-use crate::config::reference::Reference;
+use crate::archive::files::tidy;
 use crate::config::storage::Image;
-use crate::front::images::archive::tidy;
-use crate::front::images::hash::random;
-use crate::front::images::import::pull;
-use crate::front::images::layers::{Draft, Layers, id_after};
 use crate::languages::command::is_variable;
+use crate::protocol::Unpack;
 
 /// Docker's, for an image that has none.
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -44,6 +39,13 @@ impl Project {
         arguments: Variables,
         target: Option<&str>,
     ) -> Result<Self> {
+        let context = context.map_or(std::path::absolute(file)?.with_file_name(""), Into::into);
+        let project = Self::whole(file, &context, arguments, target)?;
+        Ok(Self { ignore: Ignore::read(file, &context)?, ..project })
+    }
+
+    /// For a context whose sender has left out what it ignores.
+    pub fn whole(file: &Path, context: &Path, arguments: Variables, target: Option<&str>) -> Result<Self> {
         let read = || -> Result<Plan> {
             ensure!(file.metadata()?.len() <= MAX_DOCKERFILE_BYTES, "it has more than 16 MiB");
             let text = crate::text::decode(&fs::read(file)?)
@@ -51,31 +53,38 @@ impl Project {
             Plan::new(&text, &arguments, target)
         };
         let plan = read().with_context(|| file.display().to_string())?;
-        let context = context.map_or(std::path::absolute(file)?.with_file_name(""), Into::into);
         ensure!(context.is_dir(), "the context {} is not a folder", context.display());
-        Ok(Self { plan, ignore: Ignore::read(file, &context)?, context, arguments })
+        Ok(Self { plan, ignore: Ignore::default(), context: context.into(), arguments })
     }
 }
 
-pub struct Builder<'a> {
-    pub project: &'a Project,
-    pub store: &'a mut Layers,
-    pub sessions: &'a Sessions,
-    pub uses_cache: bool,
-    /// Where the environments that are not in the store are.
-    pub environments: &'a Path,
+/// Returns the image's files, and the rest of it.
+pub fn build<B: Backend>(
+    project: &Project,
+    backend: &mut B,
+    sessions: &Sessions,
+) -> Result<(B::Files, Image)> {
+    Builder { project, backend, sessions }.build()
+}
+
+struct Builder<'a, B> {
+    project: &'a Project,
+    backend: &'a mut B,
+    sessions: &'a Sessions,
 }
 
 /// A stage, as far as it has been built.
-#[derive(Clone)]
-struct State {
+#[derive(Clone, Default)]
+struct State<F> {
+    files: F,
+    /// Without layers.
     image: Image,
     arguments: Variables,
     /// An `ENTRYPOINT` clears only a `CMD` that came from the base.
     has_own_cmd: bool,
 }
 
-impl State {
+impl<F> State<F> {
     fn variables(&self) -> Variables {
         self.arguments.clone().into_iter().chain(self.image.env.clone()).collect()
     }
@@ -99,15 +108,15 @@ impl State {
     }
 }
 
-impl Builder<'_> {
-    pub fn build(mut self) -> Result<Image> {
-        let plan = &self.project.plan;
+impl<B: Backend> Builder<'_, B> {
+    fn build(mut self) -> Result<(B::Files, Image)> {
+        let (plan, sessions) = (&self.project.plan, self.sessions);
         let (total, mut count) = (plan.lines().count(), 0);
         let mut announce = |line: &Line| {
             count += 1;
-            eprintln!("[{count}/{total}] {}", line.summary());
+            sessions.say(format_args!("[{count}/{total}] {}", line.summary()));
         };
-        let (mut built, mut last) = (HashMap::<usize, State>::new(), Image::default());
+        let (mut built, mut last) = (HashMap::new(), Default::default());
         for index in plan.needed.iter().copied() {
             let stage = &plan.stages[index];
             announce(&stage.from);
@@ -124,56 +133,35 @@ impl Builder<'_> {
                 announce(&step.line);
                 self.step(step, index, &mut state, &built).with_context(|| at(&step.line))?;
             }
-            last = state.image.clone();
+            last = (state.files.clone(), state.image.clone());
             built.insert(index, state);
         }
         Ok(last)
     }
 
-    fn begin(&mut self, origin: &Origin, built: &HashMap<usize, State>) -> Result<State> {
-        let (base, arguments) = match origin {
-            Origin::Stage(index) => {
-                let stage = built.get(index).context("that stage has not been built")?;
-                (stage.image.clone(), stage.arguments.clone())
+    fn begin(&mut self, origin: &Origin, built: &HashMap<usize, State<B::Files>>) -> Result<State<B::Files>> {
+        let mut state = match origin {
+            Origin::Stage(index) => built.get(index).context("that stage has not been built")?.clone(),
+            Origin::Image(name) if name == "scratch" => State::default(),
+            Origin::Image(name) => {
+                let (files, Image { user, cwd, env, settings, .. }) = self.backend.find(name)?;
+                State {
+                    files,
+                    image: Image { user, cwd, env, settings, ..Image::default() },
+                    ..State::default()
+                }
             }
-            Origin::Image(name) => (self.find(name)?, Variables::new()),
         };
-        let Image { layers, user, cwd, mut env, settings, .. } = base;
-        env.entry("PATH".into()).or_insert(PATH.into());
-        Ok(State {
-            image: Image { layers, user, cwd, env, settings, ..Image::default() },
-            arguments,
-            has_own_cmd: false,
-        })
-    }
-
-    /// An environment, the image that has that tag, or else what a registry has.
-    fn find(&mut self, name: &str) -> Result<Image> {
-        if name == "scratch" {
-            return Ok(Image::default());
-        } else if let Some(image) = self.store.storage.find_image(name)? {
-            return Ok(image);
-        }
-        ensure!(
-            !is_name(name) || !self.environments.join(name).join(RECORD).exists(),
-            "the environment {name} is not in the store of images; create it again with --image to build on it"
-        );
-        let reference = Reference::parse(name)?;
-        let entry = Entry::new(self.store, &[], &format!("from {}", reference.canonical()));
-        if let Some(image) = entry.read(self.store).filter(|_| self.uses_cache) {
-            return Ok(image);
-        }
-        let image = pull(self.store, reference, None)
-            .with_context(|| format!("no environment is called {name}, and pulling it failed"))?;
-        entry.write(self.store, &image).map(|()| image)
+        state.image.env.entry("PATH".into()).or_insert(PATH.into());
+        Ok(State { has_own_cmd: false, ..state })
     }
 
     fn step(
         &mut self,
         step: &Step,
         stage: usize,
-        state: &mut State,
-        built: &HashMap<usize, State>,
+        state: &mut State<B::Files>,
+        built: &HashMap<usize, State<B::Files>>,
     ) -> Result<()> {
         let (variables, escape) = (state.variables(), step.line.escape);
         let word = |text: &String| expand(text, &variables, escape);
@@ -200,15 +188,15 @@ impl Builder<'_> {
                 let path = Path::new("/").join(tidy(&state.cwd().join(word(path)?)));
                 state.image.cwd = Some(path.to_string_lossy().trim_end_matches('/').to_owned())
                     .filter(|cwd| !cwd.is_empty());
-                let user = state.image.user.clone();
-                self.add_layer(state, &format!("workdir {path:?} {user:?}"), |builder, image| {
-                    let changed = builder.store.change(&image.layers, |extraction| {
-                        extraction.owner =
-                            user.as_deref().filter(|_| !path.exists()).map(users::resolve).transpose()?;
-                        extraction.make_folders(&path)
-                    });
-                    Ok(changed?.0)
-                })?;
+                let owner = state.image.user.clone();
+                let recipe = format!("workdir {path:?} {owner:?}");
+                let folder = Unpack {
+                    path: path.to_string_lossy().into(),
+                    make_folders: true,
+                    owner,
+                    ..Unpack::default()
+                };
+                self.add_layer(state, &recipe, Change::Unpack(vec![(self.backend.spare_file()?, folder)]))?;
             }
             Instruction::Arg(declared) => {
                 for (name, default) in declared {
@@ -260,7 +248,7 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn run(&mut self, run: &Run, state: &mut State) -> Result<()> {
+    fn run(&mut self, run: &Run, state: &mut State<B::Files>) -> Result<()> {
         let job = Job {
             argv: state.argv(&run.command),
             script: if let Command::Script(text) = &run.command { Some(text.clone()) } else { None },
@@ -270,40 +258,26 @@ impl Builder<'_> {
             has_network: run.has_network,
             caches: run.caches.iter().map(|it| (tidy(&state.cwd().join(&it.target)), it.clone())).collect(),
         };
-        self.add_layer(state, &json!(job).to_string(), |builder, image| {
-            builder.sessions.run(builder.store, &image.layers, &job)
-        })
+        self.add_layer(state, &json!(job).to_string(), Change::Run(&job))
     }
 
-    fn copy(&mut self, copy: &Copy, from: Option<&State>, state: &mut State) -> Result<()> {
-        let context = Tree::Context(&self.project.context, &self.project.ignore);
-        let tree = from.map_or(context, |from| Tree::Layers(&from.image.layers));
-        let prepared = copy.prepare(self.store, self.sessions, tree, state.cwd())?;
-        self.add_layer(state, &prepared.recipe(), |builder, image| {
-            Ok(builder.store.change(&image.layers, |extraction| prepared.carry_out(extraction))?.0)
-        })
-    }
-
-    /// Takes the step's result from the cache, or else has `make` make it. `recipe` is all that the result depends on.
-    fn add_layer(
+    fn copy(
         &mut self,
-        state: &mut State,
-        recipe: &str,
-        make: impl FnOnce(&mut Self, &Image) -> Result<Draft>,
+        copy: &Copy,
+        from: Option<&State<B::Files>>,
+        state: &mut State<B::Files>,
     ) -> Result<()> {
-        let entry = Entry::new(self.store, &state.image.layers, recipe);
-        if let Some(cached) = entry.read(self.store).filter(|_| self.uses_cache) {
-            eprintln!("  from the cache");
-            state.image.layers = cached.layers;
-            return Ok(());
-        }
-        let draft = make(self, &state.image)?;
-        if fs::read_dir(draft.files())?.next().is_some() {
-            // The same step may give other files the next time.
-            let id = id_after(&state.image.layers, &random()?);
-            self.store.keep(draft, &id, None)?;
-            state.image.layers.push(id);
-        }
-        entry.write(self.store, &Image { layers: state.image.layers.clone(), ..Image::default() })
+        let context = Tree { root: &self.project.context, ignore: &self.project.ignore };
+        let sources = (from.map(|from| &from.files), context);
+        let (recipe, parts) = copy.prepare((&mut *self.backend, self.sessions), sources, state.cwd())?;
+        self.add_layer(state, &recipe, Change::Unpack(parts))
+    }
+
+    /// Takes the step's result from the cache, or else makes the change. `recipe` is all that the result depends on.
+    fn add_layer(&mut self, state: &mut State<B::Files>, recipe: &str, change: Change) -> Result<()> {
+        let cached = self.backend.cached(&state.files, recipe);
+        let cached = cached.inspect(|_| self.sessions.say(format_args!("  from the cache")));
+        state.files = cached.map_or_else(|| self.backend.make(&state.files, recipe, change), Ok)?;
+        Ok(())
     }
 }

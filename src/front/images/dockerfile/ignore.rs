@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use regex::Regex;
 
 use super::pattern;
-use crate::front::images::archive::tidy;
+use crate::archive::files::tidy;
 
 /// Each pattern, and whether it takes its paths back in. The last that matches decides.
 #[derive(Default)]

@@ -1,18 +1,21 @@
-//! Building an image from a Dockerfile.
+//! Building an image from a Dockerfile. The operator builds straight into the store, and anybody else as snapshots.
 
+mod backend;
 mod build;
-mod cache;
 mod copy;
 mod ignore;
+mod in_snapshots;
+mod in_store;
 mod instruction;
 mod lines;
 mod pattern;
 mod plan;
 mod sessions;
 mod sources;
-mod users;
 mod words;
 
-pub use build::{Builder, Project};
+pub use build::{Project, build};
+pub use in_snapshots::{CACHE_NOTE, InSnapshots, STEPS_NOTE};
+pub use in_store::InStore;
 pub use sessions::Sessions;
 pub use words::expand_text;

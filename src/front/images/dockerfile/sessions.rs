@@ -1,32 +1,30 @@
-//! The steps that run a program. Each has a system session of its own, so it reaches what the operator has granted and
+//! A build's way to the daemon. Each step that runs a program has a system session of its own, so it reaches what the operator has granted and
 //! nothing else.
 
-use std::fs::{self, File};
+use std::cell::OnceCell;
+use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
+use tokio::runtime::Runtime;
+use tokio_util::sync::CancellationToken;
 
 use super::instruction::Cache;
 use super::words::Variables;
-use crate::client::{Client, Session};
-use crate::config::storage::{Image, LayerId};
-use crate::front::images::bounded::TOO_LARGE;
-use crate::front::images::changes::Copier;
-use crate::front::images::layers::{Draft, Layers};
-use crate::front::images::records;
-use crate::front::images::usage::step_record;
-use crate::ipc::spawner::CHANGES;
+use crate::archive::bounded::TOO_LARGE;
+use crate::client::{Client, Endpoint, Session};
 use crate::protocol::{ErrorCode, ProcessOptions, SessionOptions, Status, Stream};
-use crate::sys::locked_folder::LockedFolder;
 
 /// The session of a command that was killed ends after this long.
 const IDLE: Duration = Duration::from_secs(15);
 /// Of a second each.
 const MOST_WAITS: u32 = 3600;
 const USUAL_MEMORY_MB: u64 = 4096;
+/// For a step that only copies files.
+const COPYING_MEMORY_MB: u64 = 256;
 const NO_NETWORK: &str = ". A build reaches only what the daemon's network.allow lists";
 /// What apt, pip, curl, npm and busybox say, and the cause that it may have.
 const HINTS: [(&str, &str); 10] = [
@@ -44,6 +42,9 @@ const HINTS: [(&str, &str); 10] = [
 /// Outside the image's files.
 const SCRIPT: &str = "/dev/shm/.script";
 
+type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
+type Output = Box<dyn Fn(&[u8])>;
+
 /// A `RUN`, with all that decides its result.
 #[derive(Serialize)]
 pub struct Job {
@@ -59,21 +60,53 @@ pub struct Job {
 }
 
 pub struct Sessions {
-    pub socket: Option<PathBuf>,
+    endpoint: Option<Endpoint>,
     /// Of all of this build's sessions.
-    pub label: String,
+    label: String,
     pub memory_mb: Option<u64>,
     pub disk_mb: Option<u64>,
+    pub has_network: bool,
+    /// Stops the build.
+    pub cancel: CancellationToken,
+    /// Takes the steps' output, and the lines that announce them.
+    output: Output,
+    connection: OnceCell<(Client, Runtime)>,
 }
 
 impl Sessions {
-    fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
-        let socket = self
-            .socket
+    pub fn new(endpoint: Option<Endpoint>, output: impl Fn(&[u8]) + 'static) -> Self {
+        Self {
+            endpoint,
+            label: format!("build-{:016x}", getrandom::u64().unwrap_or_default()),
+            memory_mb: None,
+            disk_mb: None,
+            has_network: true,
+            cancel: CancellationToken::new(),
+            output: Box::new(output),
+            connection: OnceCell::new(),
+        }
+    }
+
+    pub fn say(&self, line: std::fmt::Arguments) {
+        (self.output)(format!("{line}\n").as_bytes());
+    }
+
+    pub fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+        let (client, runtime) = self.connect()?;
+        runtime.block_on(self.cancel.run_until_cancelled(work(client))).context("the build was stopped")?
+    }
+
+    fn connect(&self) -> Result<&(Client, Runtime)> {
+        if let Some(connection) = self.connection.get() {
+            return Ok(connection);
+        }
+        let endpoint = self
+            .endpoint
             .as_ref()
             .context("this step needs a running daemon; start one with `nscell serve`")?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { work(&Client::connect(socket).await?).await })
+        let client = runtime.block_on(Client::connect_to(endpoint))?;
+        Ok(self.connection.get_or_init(|| (client, runtime)))
     }
 
     fn with_session<T>(
@@ -89,13 +122,14 @@ impl Sessions {
                 .unwrap_or(u64::MAX)
                 .min(USUAL_MEMORY_MB)
                 .min(info.load.memory_budget_mb / 2);
-            options.limits.memory_mb = self.memory_mb.or(Some(usual));
+            options.limits.memory_mb =
+                options.limits.memory_mb.map(|mb| mb.min(usual)).or(self.memory_mb).or(Some(usual));
             options.limits.disk_mb = self.disk_mb.filter(|_| options.system);
             options.limits.pids = info.ceilings.pids;
             options.ephemeral = true;
             options.label = Some(self.label.clone());
             options.idle_ms = Some(IDLE.as_millis() as u64);
-            let session = open(client, &options).await?;
+            let session = self.open(client, &options).await?;
             let outcome = work(&session).await;
             let _ = session.close().await;
             outcome
@@ -104,54 +138,57 @@ impl Sessions {
 
     /// After a build that was stopped.
     pub fn close_all(&self) {
-        let _ = self.with_client(async |client| {
-            for session in
-                client.list_sessions().await?.iter().filter(|each| each.label.as_ref() == Some(&self.label))
-            {
-                client.close_session(&session.session).await?;
+        let Ok((client, runtime)) = self.connect() else { return };
+        runtime.block_on(async {
+            let open = client.list_sessions().await.unwrap_or_default();
+            for session in open.iter().filter(|each| each.label.as_ref() == Some(&self.label)) {
+                let _ = client.close_session(&session.session).await;
             }
-            Ok(())
         });
     }
 
-    /// Returns what the job has changed. Its output goes to standard error as it comes.
-    pub fn run(&self, store: &mut Layers, layers: &[LayerId], job: &Job) -> Result<Draft> {
-        let name = step_record(&store.work);
-        let record = store.storage.image_file(&name);
-        records::write(store, &Image { layers: layers.into(), ..Image::default() })?.persist(&record)?;
+    /// Does `work` as root, in a session with the files of that environment.
+    pub fn with_files<T>(
+        &self,
+        environment: &str,
+        work: impl AsyncFnOnce(&Session) -> Result<T>,
+    ) -> Result<T> {
+        let mut options = SessionOptions {
+            system: true,
+            environment: Some(environment.into()),
+            user: Some("0".into()),
+            ..SessionOptions::default()
+        };
+        options.limits.memory_mb = Some(COPYING_MEMORY_MB);
+        self.with_session(options, work)
+    }
+
+    /// Carries out the job, and then has `keep` take what it has changed.
+    pub fn run<T>(
+        &self,
+        environment: &str,
+        job: &Job,
+        keep: impl AsyncFnOnce(&Session) -> Result<T>,
+    ) -> Result<T> {
         let options = SessionOptions {
             system: true,
-            environment: Some(name),
+            environment: Some(environment.into()),
             user: job.user.clone(),
             cwd: job.cwd.clone(),
             env: job.env.clone(),
-            open_network: job.has_network,
+            open_network: job.has_network && self.has_network,
             ..SessionOptions::default()
         };
-        let draft = self.with_session(options, async |session| {
+        self.with_session(options, async |session| {
             let mut argv = job.argv.clone();
             if let Some(script) = &job.script {
                 session.write_file(SCRIPT, script.as_bytes()).await?;
                 argv.push(SCRIPT.into());
             }
-            if !job.caches.is_empty() {
-                make_caches(session, &job.caches).await?;
-            }
-            execute(session, ProcessOptions::argv(argv), |data| Ok(std::io::stderr().write_all(data)?))
-                .await?;
-            // Holding its disk keeps the files even if the session is closed as idle meanwhile.
-            let upper = session.changes().await?;
-            let top = upper.ancestors().nth(Path::new(CHANGES).iter().count());
-            let disk = LockedFolder::hold(top.context("the daemon named no disk")?)?;
-            let path = disk.through_descriptor().join(CHANGES);
-            let mut copier = Copier::new(store, None)?;
-            copier
-                .add_changes(&path, &Vec::from_iter(job.caches.iter().map(|(folder, _)| folder.clone())))
-                .and_then(|()| Ok(copier.finish()?.0))
-                .context("cannot keep what it has changed")
-        });
-        fs::remove_file(record)?;
-        draft
+            self.make_caches(session, &job.caches).await?;
+            self.execute(session, ProcessOptions::argv(argv), None).await?;
+            keep(session).await
+        })
     }
 
     /// With the host's curl, in a session: a Dockerfile is not trusted with this command's own network.
@@ -160,94 +197,102 @@ impl Sessions {
         let system = nix::unistd::geteuid().is_root();
         let options = SessionOptions { system, open_network: true, ..SessionOptions::default() };
         let argv = ["curl", "--fail", "--silent", "--show-error", "--location", "--globoff", "--url", url];
-        let write = |data: &[u8]| {
+        let mut write = |data: &[u8]| {
             most = most.checked_sub(data.len() as u64).context(TOO_LARGE)?;
             Ok(file.write_all(data)?)
         };
-        self.with_session(options, async |session| execute(session, ProcessOptions::argv(argv), write).await)
-            .context("cannot download it with the host's curl")
+        self.with_session(options, async |session| {
+            self.execute(session, ProcessOptions::argv(argv), Some(&mut write)).await
+        })
+        .context("cannot download it with the host's curl")
     }
-}
 
-/// Waits while other sessions hold the room for it, as those of other builds may.
-async fn open(client: &Client, options: &SessionOptions) -> Result<Session> {
-    let (mut has_reloaded, mut waits) = (false, 0);
-    loop {
-        let error = match Session::open(client, options).await {
-            Ok(session) => return Ok(session),
-            Err(error) => error,
-        };
-        let is_unknown = options.environment.as_ref().is_some_and(|name| error.to_string().contains(name));
-        if is_unknown && !std::mem::replace(&mut has_reloaded, true) {
-            // A daemon that is older than the store itself may find that only at a reload.
-            client.reload().await?;
-        } else if error.code() == Some(ErrorCode::Busy) && waits < MOST_WAITS {
-            if waits == 0 {
-                eprintln!("  waiting: {error}");
-            }
-            waits += 1;
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        } else {
-            return Err(error.into());
-        }
-    }
-}
-
-/// As the step's user if it may, and else as root.
-async fn make_caches(session: &Session, caches: &[(PathBuf, Cache)]) -> Result<()> {
-    let (client, as_root) = (session.client(), session.client().clone().with_file_user(Some("0")));
-    for (folder, cache) in caches {
-        let path = format!("/{}", folder.display());
-        if client.make_folder(session.id(), &path).await.is_err() {
-            as_root.make_folder(session.id(), &path).await?;
-        }
-        for (program, word) in [("chown", &cache.owner), ("chmod", &cache.mode)] {
-            let Some(word) = word else { continue };
-            let change = ProcessOptions {
-                user: Some("0".into()),
-                ..ProcessOptions::argv([program, "--", word, &path])
+    /// Waits while other sessions hold the room for it, as those of other builds may.
+    async fn open(&self, client: &Client, options: &SessionOptions) -> Result<Session> {
+        let (mut has_reloaded, mut waits) = (false, 0);
+        loop {
+            let error = match Session::open(client, options).await {
+                Ok(session) if waits == 0 => return Ok(session),
+                Ok(session) => {
+                    self.say(format_args!("  there is room now"));
+                    return Ok(session);
+                }
+                Err(error) => error,
             };
-            execute(session, change, |_| Ok(())).await.context("cannot prepare its cache mount")?;
-        }
-    }
-    Ok(())
-}
-
-/// Runs a program without input, to its end. Fails unless it succeeds.
-async fn execute(
-    session: &Session,
-    program: ProcessOptions,
-    mut stdout: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let client = session.client();
-    let process = client.process(session.id(), client.start_process(session.id(), &program).await?.process);
-    // It may have ended already.
-    let _ = process.write(b"", true).await;
-    let (mut offset, mut hint) = (0, "");
-    let ended = loop {
-        let read = process.read(offset, None).await?;
-        ensure!(read.skipped == 0, "its output was not read in time");
-        for piece in &read.output {
-            let text = String::from_utf8_lossy(&piece.data);
-            hint = HINTS.iter().find(|(phrase, _)| text.contains(phrase)).map_or(hint, |(_, hint)| hint);
-            match piece.stream {
-                Stream::Stdout => stdout(&piece.data)?,
-                _ => std::io::stderr().write_all(&piece.data)?,
+            let is_unknown =
+                options.environment.as_ref().is_some_and(|name| error.to_string().contains(name));
+            if is_unknown && !std::mem::replace(&mut has_reloaded, true) {
+                // A daemon that is older than the store itself may find that only at a reload.
+                client.reload().await.map_err(|_| error)?;
+            } else if error.code() == Some(ErrorCode::Busy) && waits < MOST_WAITS {
+                if waits == 0 {
+                    self.say(format_args!("  waiting: {error}"));
+                }
+                waits += 1;
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            } else {
+                return Err(error.into());
             }
         }
-        offset = read.offset;
-        if let Some(ended) = read.ended {
-            break ended;
+    }
+
+    /// As the step's user if it may, and else as root.
+    async fn make_caches(&self, session: &Session, caches: &[(PathBuf, Cache)]) -> Result<()> {
+        let (client, as_root) = (session.client(), session.client().clone().with_file_user(Some("0")));
+        for (folder, cache) in caches {
+            let path = format!("/{}", folder.display());
+            if client.make_folder(session.id(), &path).await.is_err() {
+                as_root.make_folder(session.id(), &path).await?;
+            }
+            for (program, word) in [("chown", &cache.owner), ("chmod", &cache.mode)] {
+                let Some(word) = word else { continue };
+                let change = ProcessOptions {
+                    user: Some("0".into()),
+                    ..ProcessOptions::argv([program, "--", word, &path])
+                };
+                self.execute(session, change, None).await.context("cannot prepare its cache mount")?;
+            }
         }
-    };
-    match (ended.status, ended.exit_code) {
-        (Some(Status::Ok), _) => Ok(()),
-        (Some(Status::Error), Some(137)) => {
-            bail!(
-                "it exited with code 137. A program was killed, as for a lack of the memory that --memory-mb sets"
-            )
+        Ok(())
+    }
+
+    /// Runs a program without input, to its end. Fails unless it succeeds.
+    async fn execute(
+        &self,
+        session: &Session,
+        program: ProcessOptions,
+        mut stdout: Option<Sink<'_>>,
+    ) -> Result<()> {
+        let (client, program) = (session.client(), ProcessOptions { lossless: true, ..program });
+        let process =
+            client.process(session.id(), client.start_process(session.id(), &program).await?.process);
+        // It may have ended already.
+        let _ = process.write(b"", true).await;
+        let (mut offset, mut hint) = (0, "");
+        let ended = loop {
+            let read = process.read(offset, None).await?;
+            for piece in &read.output {
+                let text = String::from_utf8_lossy(&piece.data);
+                hint = HINTS.iter().find(|(phrase, _)| text.contains(phrase)).map_or(hint, |(_, hint)| hint);
+                match (piece.stream, &mut stdout) {
+                    (Stream::Stdout, Some(stdout)) => stdout(&piece.data)?,
+                    _ => (self.output)(&piece.data),
+                }
+            }
+            offset = read.offset;
+            if let Some(ended) = read.ended {
+                break ended;
+            }
+        };
+        match (ended.status, ended.exit_code) {
+            (Some(Status::Ok), _) => Ok(()),
+            (Some(Status::Error), Some(137)) => {
+                bail!(
+                    "it exited with code 137. A program was killed, as for a lack of the memory that --memory-mb sets"
+                )
+            }
+            (Some(Status::Error), Some(code)) => bail!("it exited with code {code}{hint}"),
+            _ => bail!("{}", ended.message.unwrap_or("it failed".into())),
         }
-        (Some(Status::Error), Some(code)) => bail!("it exited with code {code}{hint}"),
-        _ => bail!("{}", ended.message.unwrap_or("it failed".into())),
     }
 }

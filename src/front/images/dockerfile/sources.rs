@@ -1,19 +1,23 @@
-//! Packs what `COPY` and `ADD` take. It runs inside the context or the stage, so no path or link leads out of that.
+//! Packs what `COPY` and `ADD` take. No path or link leads out of the context or the stage.
 
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
-use std::io::{BufWriter, Read, Seek};
+use std::io::{self, BufWriter, Read, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use tar::{Builder, EntryType, Header};
 
 use super::ignore::Ignore;
 use super::pattern;
-use crate::front::images::archive::tidy;
-use crate::front::images::decompress::decompress;
-use crate::front::images::extract::{Allowance, XATTR_KEY};
-use crate::front::images::files::{Attributes, is_files_own, walk};
+use crate::archive::decompress::{decompress, is_tar};
+use crate::archive::extract::{Allowance, XATTR_KEY};
+use crate::archive::files::{Attributes, is_files_own, tidy, walk};
+use crate::archive::pack::{BLOCK_BYTES, header};
 use crate::front::images::hash::{Hashing, hash};
 
 /// A tar stream whose paths begin at the destination.
@@ -34,37 +38,86 @@ pub struct Packed {
     pub sources: Vec<bool>,
 }
 
-/// The paths that a source means. It may have wildcards.
-pub fn find(source: &str, ignore: &Ignore) -> Result<Vec<PathBuf>> {
+/// A context or a stage, in a folder.
+#[derive(Clone, Copy)]
+pub struct Tree<'a> {
+    pub root: &'a Path,
+    pub ignore: &'a Ignore,
+}
+
+/// The absolute paths that a source stands for, and whether it was taken without wildcards.
+pub async fn expand_wildcards(
+    source: &str,
+    exists: impl AsyncFn(&Path) -> bool,
+    list: impl AsyncFn(&Path) -> Vec<OsString>,
+) -> Result<(Vec<PathBuf>, bool)> {
     let whole = Path::new("/").join(tidy(source.as_ref()));
-    let is_literal = whole.symlink_metadata().is_ok() || !source.contains(['*', '?', '[']);
-    let mut found = vec![if is_literal { whole.clone() } else { "/".into() }];
-    for part in whole.iter().skip(1).filter(|_| !is_literal) {
+    if !source.contains(['*', '?', '[']) || exists(&whole).await {
+        return Ok((vec![whole], true));
+    }
+    let mut found = vec![PathBuf::from("/")];
+    for part in whole.iter().skip(1) {
         let pattern = pattern::compile(&part.to_string_lossy(), true)?;
-        let entries = found.iter().flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-        found = entries
-            .filter(|entry| pattern.is_match(&entry.file_name().to_string_lossy()))
-            .map(|entry| entry.path())
-            .collect();
+        for folder in std::mem::take(&mut found) {
+            let names =
+                list(&folder).await.into_iter().filter(|name| pattern.is_match(&name.to_string_lossy()));
+            found.extend(names.map(|name| folder.join(name)));
+        }
     }
     found.sort();
-    // An ignored folder counts if something in it is wanted after all.
-    let is_there = |path: &Path| !ignore.has(path) || path.is_dir() && ignore.has_exceptions();
-    found.retain(|path| is_there(path) && path.canonicalize().is_ok_and(|real| is_there(&real)));
-    if found.is_empty() && is_literal {
-        bail!(
-            "{source} is not there{}",
-            if whole.exists() { ", because .dockerignore names it" } else { "" }
-        );
+    Ok((found, false))
+}
+
+impl Tree<'_> {
+    /// Where a path of the tree really is, with every link followed as if the tree were the root.
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        if self.root == Path::new("/") {
+            return path.canonicalize();
+        }
+        let how =
+            OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        let found = openat2(File::open(self.root)?, path, how)?;
+        fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd()))
     }
-    Ok(found)
+
+    fn ignores(&self, real: &Path) -> bool {
+        real.strip_prefix(self.root).is_ok_and(|path| self.ignore.has(path))
+    }
+
+    /// Each path that a source means, with where it really is.
+    fn find(&self, source: &str) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let list = async |folder: &Path| {
+            self.resolve(folder)
+                .and_then(fs::read_dir)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| entry.file_name())
+                .collect()
+        };
+        let expanding = expand_wildcards(source, async |path| self.resolve(path).is_ok(), list);
+        let (paths, is_literal) = expanding.now_or_never().expect("nothing here waits")?;
+        let mut found: Vec<_> =
+            paths.into_iter().filter_map(|path| Some((self.resolve(&path).ok()?, path))).collect();
+        let exists = !found.is_empty();
+        // An ignored folder counts if something in it is wanted after all.
+        found.retain(|(real, path)| {
+            !(self.ignore.has(path) || self.ignores(real)) || real.is_dir() && self.ignore.has_exceptions()
+        });
+        ensure!(
+            !found.is_empty() || !is_literal,
+            "{source} is not there{}",
+            if exists { ", because .dockerignore names it" } else { "" }
+        );
+        Ok(found.into_iter().map(|(real, path)| (path, real)).collect())
+    }
 }
 
 /// Whether `ADD` unpacks it.
 fn is_archive(path: &Path) -> Result<bool> {
     let mut start = [0; 512];
     match decompress(File::open(path)?) {
-        Ok(mut stream) => Ok(stream.read_exact(&mut start).is_ok() && start[257..].starts_with(b"ustar")),
+        Ok(mut stream) => Ok(stream.read_exact(&mut start).is_ok() && is_tar(&start)),
         Err(error) if [".tar", ".txz", ".tbz"].iter().any(|part| path.to_string_lossy().contains(part)) => {
             Err(error).context("ADD cannot unpack it; use COPY and RUN tar")
         }
@@ -82,9 +135,33 @@ impl Parcel {
         self.fingerprint = hash(format!("{} {what}", self.fingerprint));
     }
 
-    /// Adds a file, or the contents of a folder. With `unpacks`, an archive is not added, but returned.
-    pub fn add_path(&mut self, path: &Path, ignore: &Ignore, unpacks: bool) -> Result<Option<File>> {
-        let real = path.canonicalize()?;
+    /// With `unpacks`, archives are not added, but returned.
+    pub fn add_sources(&mut self, tree: Tree, sources: &[&String], unpacks: bool) -> Result<Vec<File>> {
+        let mut archives = Vec::new();
+        for source in sources {
+            for (path, real) in tree.find(source)? {
+                archives.extend(self.add_path(tree, &path, real, unpacks)?);
+            }
+        }
+        Ok(archives)
+    }
+
+    /// Adds a source that `write` packs as a whole tar archive. `recipe` stands for what is in it.
+    pub async fn add_packed(
+        &mut self,
+        recipe: &str,
+        is_folder: bool,
+        write: impl AsyncFnOnce(&mut BufWriter<File>) -> Result<()>,
+    ) -> Result<()> {
+        self.note(format_args!("{recipe}"));
+        self.sources.push(!is_folder);
+        write(self.builder.get_mut()).await?;
+        // The next entry takes the place of the two blocks that end an archive.
+        Ok(self.builder.get_mut().seek_relative(-2 * BLOCK_BYTES as i64)?)
+    }
+
+    /// Adds a file, or the contents of a folder.
+    fn add_path(&mut self, tree: Tree, path: &Path, real: PathBuf, unpacks: bool) -> Result<Option<File>> {
         if unpacks && real.is_file() && is_archive(&real)? {
             let content = Hashing::new(File::open(&real)?).finish()?;
             self.note(format_args!("archive {content}"));
@@ -98,16 +175,16 @@ impl Parcel {
             } else {
                 path.file_name().unwrap_or_default().as_ref()
             };
-            if !name.as_os_str().is_empty() && !ignore.has(each) {
+            if !name.as_os_str().is_empty() && !tree.ignores(each) {
                 self.add_entry(name, each, found)?;
             }
-            Ok(!ignore.has(each) || ignore.has_exceptions())
+            Ok(!tree.ignores(each) || tree.ignore.has_exceptions())
         })?;
         Ok(None)
     }
 
     fn add_entry(&mut self, name: &Path, path: &Path, found: &Metadata) -> Result<()> {
-        let mut header = header(found.mode(), found.mtime().max(0) as u64);
+        let mut header = header(EntryType::Regular, found.mode(), (0, 0), found.mtime());
         if self.keeps_owners {
             header.set_uid(found.uid().into());
             header.set_gid(found.gid().into());
@@ -139,7 +216,7 @@ impl Parcel {
     pub fn add_file(&mut self, name: &str, mode: u32, size: u64, content: impl Read) -> Result<()> {
         self.sources.push(true);
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        self.append(header(mode, now), name.as_ref(), size, content)
+        self.append(header(EntryType::Regular, mode, (0, 0), now as i64), name.as_ref(), size, content)
     }
 
     fn append(&mut self, mut header: Header, name: &Path, size: u64, content: impl Read) -> Result<()> {
@@ -159,14 +236,4 @@ impl Parcel {
         stream.rewind()?;
         Ok(Packed { stream, fingerprint: self.fingerprint, sources: self.sources })
     }
-}
-
-fn header(mode: u32, modified: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_mode(mode & 0o7777);
-    header.set_mtime(modified);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_size(0);
-    header
 }

@@ -25,9 +25,10 @@ impl Sessions {
             op.mode.is_none_or(|mode| mode <= 0o777),
             "mode must be permission bits: at most 511 (0o777)",
         )?;
+        let data = op.data.ok_or_else(|| ErrorReply::invalid("missing field `data`"))?;
         op.metadata.iter().try_for_each(metadata::check).map_err(ErrorReply::invalid)?;
         let session = self.reach(&op.session, &op.path, caller).await?;
-        let data = heavy(op.data.len(), || sealed_file(&op.data)).map_err(cannot("hold the chunk"))?;
+        let data = heavy(data.len(), || sealed_file(&data)).map_err(cannot("hold the chunk"))?;
         let errand = FileErrand::Write { offset: op.offset, mode: op.mode, metadata: op.metadata };
         ask(&session, &op.path, op.user, errand, &[data.as_fd()]).await.map(drop)
     }
@@ -45,7 +46,11 @@ impl Sessions {
                 data: data.into(),
             })
         };
-        read().map_err(cannot("read the file"))
+        let mut chunk = read().map_err(cannot("read the file"))?;
+        if op.attach {
+            caller.attach(std::mem::take(&mut chunk.data.0));
+        }
+        Ok(chunk)
     }
 
     /// Any errand that moves no data. Returns the entries that it has found.

@@ -10,7 +10,7 @@ use super::entry::Entry;
 use super::listing::describe;
 use super::open::check_span;
 use super::registry::Sessions;
-use crate::ipc::store::{Added, Request, Save};
+use crate::ipc::store::{Added, Request, Save, SaveOptions};
 use crate::protocol::{ErrorCode, ErrorReply, SessionInfo, SessionOptions};
 use crate::server::clients::peer::Caller;
 use crate::server::clients::tenant::Tenant;
@@ -71,6 +71,7 @@ impl Sessions {
         &self,
         engine: &Arc<Engine>,
         entry: &Arc<Entry>,
+        options: SaveOptions,
         caller: &Caller,
     ) -> Result<(Worker, Files), ErrorReply> {
         let files = lock(&entry.record).files.clone();
@@ -80,7 +81,7 @@ impl Sessions {
         // Its disk is mounted only while it has a jail.
         let is_put_away = entry.is_paused() && entry.session().is_none();
         self.wake(engine, entry, &mut turn, caller).await?;
-        let saved = self.copy_files(engine, entry, files, turn.is_some(), caller).await;
+        let saved = self.copy_files(engine, entry, (files, options), turn.is_some(), caller).await;
         if is_put_away {
             self.take_jail(entry, &mut turn).await;
         }
@@ -91,7 +92,7 @@ impl Sessions {
         &self,
         engine: &Engine,
         entry: &Entry,
-        files: Files,
+        (files, options): (Files, SaveOptions),
         is_stopped: bool,
         caller: &Caller,
     ) -> Result<(Worker, Files), ErrorReply> {
@@ -104,6 +105,7 @@ impl Sessions {
             stacks: files.stacks.clone(),
             is_image: files.host.is_none(),
             last,
+            options,
             most_bytes: allowed.bytes(),
         };
         let worker = Worker::for_disk(&session.jail.handle)?;
@@ -159,7 +161,7 @@ impl Sessions {
         let (entry, count) = (self.find_own(&op.session, caller)?, op.count.unwrap_or(1));
         require((1..=MAX_FORKS).contains(&count), format_args!("count must be from 1 to {MAX_FORKS}"))?;
         op.lifetime_ms.map_or(Ok(()), |ms| check_span(engine, "lifetime_ms", ms))?;
-        let (_worker, files) = self.save(engine, &entry, caller).await?;
+        let (_worker, files) = self.save(engine, &entry, SaveOptions::default(), caller).await?;
         let options = lock(&entry.record).options.clone();
         let options = SessionOptions { lifetime_ms: op.lifetime_ms.or(options.lifetime_ms), ..options };
         let open = |_| self.open(engine, options.clone(), Some(files.clone().into()), caller);

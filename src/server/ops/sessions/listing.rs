@@ -95,6 +95,7 @@ pub(super) fn describe(entry: &Entry) -> SessionInfo {
         memory_bytes: meter.and_then(|meter| meter.memory()).unwrap_or_default(),
         files_bytes: meter.and_then(|meter| meter.files_bytes()).unwrap_or_default(),
         cpu_ms: cpu.unwrap_or_default().as_millis() as u64,
+        denied: session.as_ref().map(|session| session.jail.denied()).unwrap_or_default(),
         notes: record.options.notes.clone(),
     }
 }

@@ -1,11 +1,13 @@
 //! Sessions: long-lived jails whose files and interpreters persist. Each interpreter does one run at a time, and beside
 //! those go any number of file operations, processes and connections to ports.
 
+mod archives;
 mod disk;
 mod endings;
 mod entry;
 mod files;
 mod forks;
+mod images;
 mod interpreter;
 mod interpreters;
 mod listing;
@@ -26,5 +28,6 @@ mod snapshots;
 mod store;
 mod system;
 mod transcript;
+mod transfer;
 
 pub use registry::Sessions;

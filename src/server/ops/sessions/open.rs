@@ -22,7 +22,7 @@ use crate::ipc::spawner::{Spec, SystemSpec};
 use crate::languages::{Environment, Runtime};
 use crate::protocol::{ErrorCode, ErrorReply, SessionOptions};
 use crate::server::clients::peer::Caller;
-use crate::server::egress::Grants;
+use crate::server::egress::{Grants, Member};
 use crate::server::engine::context::{Engine, spec_for};
 use crate::server::engine::judge::Halt;
 use crate::server::engine::place::Place;
@@ -102,12 +102,17 @@ fn settle<'a>(
     let bounds = settle(config, &validate::defaults_for(config, runtime), &options.limits)?;
     let files = origin.map(|origin| system::take_defaults(&mut options, origin, environment));
     system::check_user(options.user.as_deref(), options.system)?;
+    validate::require(
+        options.system || options.groups.is_empty() && options.mounts.is_empty(),
+        "groups and mounts need a system session",
+    )?;
     validate::check_words([].iter(), &options.env)?;
     let budget = budget::read(config, options.allow.as_deref())?;
     let may_write = budget.as_ref().is_none_or(|budget| budget.fs);
     validate::require(may_write || !options.writable_root, "writable_root needs the effect fs in allow")?;
     validate::require(options.writable_root || !options.user_account, "user_account needs writable_root")?;
     validate::require(budget.is_none() || !options.open_network, "give either allow or open_network")?;
+    validate::require(options.reserve_cpus.is_none_or(|cpus| cpus > 0.0), "reserve_cpus must be above 0")?;
     validate::check_label(options.label.as_deref())?;
     options.cwd.iter().try_for_each(|cwd| validate::check_path("cwd", cwd))?;
     check_notes(&options.notes)?;
@@ -191,6 +196,7 @@ impl Checked<'_> {
                 disk,
                 has_run: self.has_run,
                 has_device,
+                mounts: options.mounts.clone(),
             };
             let place = engine.open_system_session(spec, system, caller).await?;
             return Ok((place, Err("a system session's Python is its own".into())));
@@ -209,8 +215,10 @@ impl Checked<'_> {
         let Self { engine, ref options, bounds, .. } = *self;
         let network = engine.config.network.for_session(options.system);
         let open = Grants::open(&network, &caller.tenant.rules).filter(|_| options.open_network);
-        let (mut place, warm) =
-            self.build_jail(entry, open.is_some(), caller).await.map_err(Halt::into_error)?;
+        let (mut place, warm) = self
+            .build_jail(entry, open.is_some() || !options.groups.is_empty(), caller)
+            .await
+            .map_err(Halt::into_error)?;
         // These may have been changed while it waited.
         let (user, list, restarts) = {
             let record = lock(&entry.record);
@@ -234,7 +242,11 @@ impl Checked<'_> {
         for name in ["USER", "LOGNAME"].into_iter().filter(|_| options.user_account) {
             env.entry(name.into()).or_insert("user".into());
         }
-        let grants = open.or(self.budget.as_ref().map(|budget| Grants::of(budget, &network)));
+        let mut grants = open.or(self.budget.as_ref().map(|budget| Grants::of(budget, &network)));
+        if !options.groups.is_empty() {
+            let member = Member::new(&entry.owner, &options.groups).map_err(ErrorReply::invalid)?;
+            grants = Some(grants.unwrap_or_else(|| Grants::closed(&network)).with_groups(member));
+        }
         let (errands, meter, jail) = place.open_errands(grants.clone()).await?;
         let cwd: Option<String> =
             options.cwd.as_ref().map(|cwd| Path::new(WORKSPACE).join(cwd).to_string_lossy().into());

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use nix::errno::Errno;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::tcp::ReadHalf;
 
 use super::registry::Sessions;
 use super::session::{MAX_TUNNELS, Session, with_errno};
+use super::transfer::pass_in;
 use crate::ipc::errand::Errand;
 use crate::ipc::layout::PROXY;
 use crate::protocol::{ErrorCode, ErrorReply, Stream};
-use crate::server::clients::peer::{Caller, next_of};
+use crate::server::clients::peer::Caller;
 use crate::server::loopback;
 use crate::server::ops::request::PortOp;
 use crate::server::util::cannot;
@@ -68,22 +69,6 @@ async fn pass_out(mut from_program: ReadHalf<'_>, caller: &Caller) {
     let mut buffer = vec![0; CHUNK_BYTES];
     while let Ok(length @ 1..) = from_program.read(&mut buffer).await {
         caller.stream(Stream::Stdout, &buffer[..length]);
-        while caller.peer.unsent.bytes() > MAX_UNSENT_BYTES {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
+        caller.until_within(MAX_UNSENT_BYTES).await;
     }
-}
-
-async fn pass_in(mut to_program: WriteHalf<'_>, caller: &Caller) {
-    while let Some(input) = next_of(&caller.inputs).await {
-        if to_program.write_all(&input.data).await.is_err() {
-            break;
-        }
-        let _ = input.taken.send(());
-        if input.eof {
-            break;
-        }
-    }
-    caller.close_inputs();
-    let _ = to_program.shutdown().await;
 }

@@ -103,12 +103,13 @@ impl Process {
         (errand, state): (u64, ProcessState),
         Ends { input, outputs }: Ends,
         Ending { exit, mut before, wall_ms }: Ending,
+        is_lossless: bool,
     ) -> io::Result<Arc<Self>> {
         fcntl(&input, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         let process = Arc::new(Self {
             errand,
             state: watch::Sender::new(state),
-            transcript: Transcript::new(session.kept_bytes.clone()).into(),
+            transcript: Transcript::new(session.kept_bytes.clone(), is_lossless).into(),
             was_read: Notify::new(),
             input: Some(Arc::new(crate::sys::reactor::watch(input, Interest::WRITABLE)?)).into(),
             writing: Default::default(),

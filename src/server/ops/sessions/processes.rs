@@ -14,7 +14,7 @@ use super::process::{Ending, Ends, Process, Surroundings};
 use super::registry::Sessions;
 use super::session::{Session, Visit, with_errno};
 use super::system;
-use crate::ipc::errand::{Errand, Start};
+use crate::ipc::errand::{Errand, Outcome, Start};
 use crate::ipc::init::Exec;
 use crate::ipc::layout::WORKSPACE;
 use crate::languages::Runtime;
@@ -61,15 +61,24 @@ impl Sessions {
             Some((ends, _)) => Ok(ends),
             None => done.fd.ok_or(Errno::EMFILE.into()).and_then(Ends::terminal),
         };
-        let (pid, terminal) = (done.outcome.pid, terminal.is_some());
-        let state =
-            ProcessState { pid, argv, terminal, note: op.note, running: true, ..ProcessState::default() };
+        let Outcome { pid, not_executed, .. } = done.outcome;
+        let terminal = terminal.is_some();
+        let state = ProcessState {
+            pid,
+            argv,
+            terminal,
+            not_executed,
+            note: op.note,
+            running: true,
+            ..ProcessState::default()
+        };
         match ends.and_then(|ends| {
             Process::follow(
                 surroundings(&session),
                 (done.number, state),
                 ends,
                 Ending { exit, before, wall_ms: op.wall_ms },
+                op.lossless,
             )
         }) {
             Ok(process) => Ok(session.processes.add(process)),

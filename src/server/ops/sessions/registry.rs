@@ -156,7 +156,7 @@ impl Sessions {
         Ok(opening)
     }
 
-    /// The inner error is about memory.
+    /// Putting another session away may cure the inner error.
     fn admit<'a>(
         &'a self,
         entry: &'a Arc<Entry>,
@@ -164,21 +164,57 @@ impl Sessions {
         memory_mb: u64,
     ) -> Result<Result<Opening<'a>, ErrorReply>, ErrorReply> {
         let mut opening = lock(&self.opening);
-        let held = |entry: Arc<Entry>| (entry.session().map_or(0, |session| session.bounds.memory_mb), entry);
-        let all = self
-            .entries()
-            .into_iter()
-            .map(held)
-            .chain(opening.iter().map(|(entry, mb)| (*mb, entry.clone())));
-        let own = all.filter(|(_, other)| other.tenant.name == entry.tenant.name);
-        let sizes: HashMap<HolderId, u64> = own.map(|(mb, other)| (other.id.clone(), mb)).collect();
-        if sizes.len() >= most && !sizes.contains_key(&entry.id) {
-            return Err(tenants::too_many_sessions(&entry.tenant, most));
+        let mut own = self.entries();
+        own.retain(|other| other.tenant.name == entry.tenant.name && other.id != entry.id);
+        let (put_away, open): (Vec<_>, Vec<_>) =
+            own.into_iter().partition(|other| other.is_paused() && other.session().is_none());
+        let most_put_away = self.store.engines.current().config.system.put_away_sessions;
+        if put_away.len() >= most_put_away.max(1) && self.find_any(entry.id.as_str()).is_none() {
+            let message = format!(
+                "a tenant may have {most_put_away} sessions put away, as stopped containers are; remove some. The operator can raise system.put_away_sessions"
+            );
+            return Err(ErrorReply::new(ErrorCode::TooLarge, message));
         }
-        Ok(tenants::check_memory(&entry.tenant, memory_mb, sizes.values().sum()).map(|()| {
+        let held = open
+            .iter()
+            .map(|other| (other.id.clone(), other.session().map_or(0, |session| session.bounds.memory_mb)));
+        let coming = opening.iter().filter(|(other, _)| other.tenant.name == entry.tenant.name);
+        let sizes: HashMap<HolderId, u64> =
+            held.chain(coming.map(|(other, mb)| (other.id.clone(), *mb))).collect();
+        if sizes.len() >= most && (entry.is_paused() || self.find_any(entry.id.as_str()).is_none()) {
+            return Ok(Err(tenants::too_many_sessions(&entry.tenant, most)));
+        }
+        let fits = tenants::check_memory(&entry.tenant, memory_mb, sizes.values().sum());
+        Ok(fits.and_then(|()| self.check_cpus(entry, &opening)).map(|()| {
             opening.push((entry.clone(), memory_mb));
             Opening(self, entry)
         }))
+    }
+
+    /// A tenant's first reservation always fits, so that no tenant can keep out another.
+    fn check_cpus(&self, entry: &Entry, opening: &[(Arc<Entry>, u64)]) -> Result<(), ErrorReply> {
+        let reserved = |entry: &Entry| lock(&entry.record).options.reserve_cpus;
+        let Some(wanted) = reserved(entry) else { return Ok(()) };
+        let mut others = self.entries();
+        others.retain(|other| {
+            other.session().is_some() && !opening.iter().any(|(coming, _)| coming.id == other.id)
+        });
+        others.extend(opening.iter().map(|(coming, _)| coming.clone()));
+        let held: Vec<_> = others
+            .iter()
+            .filter_map(|other| Some((other.tenant.name == entry.tenant.name, reserved(other)?)))
+            .collect();
+        let (cpus, slots) = (
+            held.iter().map(|(_, cpus)| cpus).sum::<f64>(),
+            self.store.engines.current().scheduler.load().slots,
+        );
+        if cpus + wanted > slots as f64 + 1e-6 && held.iter().any(|(is_own, _)| *is_own) {
+            return Err(ErrorReply::new(
+                ErrorCode::Busy,
+                format_args!("open sessions have reserved {cpus} of the daemon's {slots} CPUs"),
+            ));
+        }
+        Ok(())
     }
 
     /// Puts away the session that has been paused for longest among those that allow it, and says whether there was one.

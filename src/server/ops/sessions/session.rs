@@ -238,7 +238,7 @@ impl Session {
         exit: Option<oneshot::Sender<Exit>>,
     ) -> Result<Result<Done, Errno>, ErrorReply> {
         let user = match &errand {
-            Errand::File { user, .. } => user.clone(),
+            Errand::File { user, .. } | Errand::Archive { user, .. } => user.clone(),
             Errand::Start(start) => start.exec.user.clone(),
             _ => None,
         };

@@ -1,39 +1,46 @@
 //! The operations on a tenant's snapshots.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::borrow::Borrow;
 use std::sync::Arc;
-use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine as _};
-use serde_json::json;
+use serde_json::Value;
 
-use super::disk::room_bytes;
-use super::forks::{Allowed, no_room};
 use super::open::{change_notes, check_notes};
 use super::registry::Sessions;
-use super::system;
+use crate::archive::files::tidy;
 use crate::config::environment::is_name;
+use crate::config::image::ImageConfig;
 use crate::config::reference::Reference;
-use crate::config::storage::{Image, Storage};
-use crate::host::OWNER;
-use crate::ipc::memory_file::read_part;
-use crate::ipc::store::{Added, Request};
-use crate::protocol::{ErrorCode, ErrorReply, SessionOptions, SnapshotInfo, Stream};
+use crate::config::storage::Storage;
+use crate::ipc::store::{Request, SaveOptions};
+use crate::protocol::{ErrorCode, ErrorReply, SessionOptions, SnapshotInfo};
 use crate::server::clients::peer::Caller;
 use crate::server::clients::tenant::Tenant;
 use crate::server::engine::context::Engine;
-use crate::server::engine::judge::Halt;
-use crate::server::ops::request::{PullOp, SaveOp, SnapshotUpdateOp};
+use crate::server::ops::request::{SaveOp, SnapshotUpdateOp};
 use crate::server::ops::store::{Origin, Snapshot, Snapshots, Worker};
-use crate::server::ops::validate::require;
-use crate::server::util::{cannot, heavy, lock, now_ms, random_id};
+use crate::server::ops::validate::{at_most, require};
+use crate::server::util::{lock, now_ms, random_id};
 
-const CHUNK_BYTES: u64 = 1 << 20;
-/// With this much unread by the client, an export waits.
-const MAX_UNSENT_BYTES: usize = 8 << 20;
+const MAX_TAGS: usize = 256;
+const MAX_LEFT_OUT: usize = 64;
+const MAX_CONFIG_BYTES: usize = 1 << 20;
 
-fn no_such_snapshot(name: &str) -> ErrorReply {
+/// In the one spelling by which they are looked up.
+fn read_tags(tags: &[String]) -> Result<Vec<String>, ErrorReply> {
+    at_most(tags.len(), MAX_TAGS, "tags")?;
+    let read = |tag: &String| Reference::parse(tag).map(|tag| tag.canonical());
+    let tags: Result<std::collections::BTreeSet<_>, _> = tags.iter().map(read).collect();
+    Ok(tags.map_err(ErrorReply::invalid)?.into_iter().collect())
+}
+
+pub fn read_config(config: Option<Value>) -> Result<Option<ImageConfig>, ErrorReply> {
+    let Some(config) = config else { return Ok(None) };
+    at_most(config.to_string().len(), MAX_CONFIG_BYTES, "bytes in config")?;
+    serde_json::from_value(config).map_err(|error| ErrorReply::invalid(format_args!("config: {error}")))
+}
+
+pub fn no_such_snapshot(name: &str) -> ErrorReply {
     ErrorReply::new(ErrorCode::NotFound, format_args!("there is no snapshot \"{name:.64}\""))
 }
 
@@ -42,18 +49,9 @@ impl Sessions {
         self.store.records().await?.map_or(Ok(None), |records| Snapshots::find(records, tenant, name))
     }
 
-    pub async fn list_snapshots(
-        &self,
-        only: Option<&str>,
-        caller: &Caller,
-    ) -> Result<Vec<SnapshotInfo>, ErrorReply> {
-        let Some(records) = self.store.records().await? else { return Ok(Vec::new()) };
-        Ok(match only {
-            Some(name) => {
-                Snapshots::find(records, &caller.tenant, name)?.iter().map(Snapshot::describe).collect()
-            }
-            None => self.snapshots.all(records, &caller.tenant)?.iter().map(|each| each.describe()).collect(),
-        })
+    /// Oldest first.
+    pub(super) async fn own_snapshots(&self, tenant: &Tenant) -> Result<Vec<Arc<Snapshot>>, ErrorReply> {
+        self.store.records().await?.map_or(Ok(Vec::new()), |records| self.snapshots.all(records, tenant))
     }
 
     pub async fn snapshot(
@@ -63,66 +61,38 @@ impl Sessions {
         caller: &Caller,
     ) -> Result<SnapshotInfo, ErrorReply> {
         let entry = self.find_own(&op.session, caller)?;
+        let config = read_config(op.config)?;
+        at_most(op.leave_out.len(), MAX_LEFT_OUT, "paths in leave_out")?;
+        let options = SaveOptions {
+            is_compact: op.compact,
+            leave_out: op.leave_out.iter().map(|path| tidy(path)).collect(),
+        };
         let make = async {
-            let (worker, files) = self.save(engine, &entry, caller).await?;
+            let (worker, files) = self.save(engine, &entry, options, caller).await?;
             let SessionOptions { user, cwd, env, .. } = lock(&entry.record).options.clone();
-            Ok((worker, Origin { files, user, cwd, env }))
+            Ok((worker, config.into_iter().fold(Origin { files, user, cwd, env }, Origin::with_config)))
         };
-        self.add_snapshot(engine, (op.name, op.notes, Some(op.session)), make, &caller.tenant).await
+        let about =
+            Snapshot { tags: op.tags, notes: op.notes, session: Some(op.session), ..Snapshot::default() };
+        self.add_snapshot(engine, op.name, about, make, &caller.tenant).await
     }
 
-    pub async fn pull_snapshot(
-        &self,
-        engine: &Arc<Engine>,
-        op: PullOp,
-        caller: &Caller,
-    ) -> Result<SnapshotInfo, ErrorReply> {
-        system::check_permission(engine, caller)?;
-        let reference =
-            Reference::parse(&op.image).map_err(|error| ErrorReply::invalid(format_args!("{error:#}")))?;
-        if !OWNER.is_root() || !engine.config.system.registries.contains(&reference.registry) {
-            let message = format!(
-                "the daemon does not pull from {}. The operator can add the image with `nscell env create --image`, or \
-                 list that registry in system.registries of a daemon that root has started",
-                reference.registry
-            );
-            return Err(ErrorReply::new(ErrorCode::NotPermitted, message));
-        }
-        let (tenant, allowed) = (&caller.tenant, Allowed::new(engine, &caller.tenant));
-        let login = op.password.map(|password| format!("{}:{password}", op.username.unwrap_or_default()));
-        let login = login.map(|login| format!("Basic {}", BASE64_STANDARD.encode(login)));
-        let pull = Request::Pull {
-            reference: op.image,
-            login,
-            tenant: tenant.name.to_string(),
-            most_bytes: allowed.bytes(),
-        };
-        let make = async {
-            // A pull takes room before it is counted, so a tenant has one at a time.
-            let _alone = self.snapshots.claim(tenant, " pull")?;
-            let worker = self.store.worker()?;
-            let added = worker.ask::<Added>(&pull).await.inspect_err(|_| self.store.has_garbage.notify_one());
-            let added = added.map_err(|error| allowed.explain(error))?;
-            let mut origin = Origin::from(worker.next_answer::<Image>().await?.0);
-            origin.files = origin.files.with(added);
-            self.check_quota(&worker, &origin.files, allowed, tenant).await.map(|()| (worker, origin))
-        };
-        self.add_snapshot(engine, (op.name, op.notes, None), make, tenant).await
-    }
-
-    async fn add_snapshot(
+    /// `about` has all that does not follow from `make`. That is awaited only if there is room for one more.
+    pub(super) async fn add_snapshot<W: Borrow<Worker>>(
         &self,
         engine: &Engine,
-        (name, notes, session): (Option<String>, BTreeMap<String, String>, Option<String>),
-        make: impl Future<Output = Result<(Worker, Origin), ErrorReply>>,
+        name: Option<String>,
+        about: Snapshot,
+        make: impl Future<Output = Result<(W, Origin), ErrorReply>>,
         tenant: &Tenant,
     ) -> Result<SnapshotInfo, ErrorReply> {
+        let tags = read_tags(&about.tags)?;
         let name = name.map_or_else(|| random_id().map(|id| format!("snapshot-{id:.16}")), Ok)?;
         require(
             is_name(&name),
             "a snapshot's name has up to 64 letters, digits and signs of ._+-, and no sign first",
         )?;
-        check_notes(&notes)?;
+        check_notes(&about.notes)?;
         let (_claim, records) = (self.snapshots.claim(tenant, &name)?, self.store.make_records().await?);
         let is_operators = Storage::new(&engine.storage_dir()).stamp(&name).is_some()
             || engine.catalog.environment(&name).is_ok();
@@ -146,9 +116,10 @@ impl Sessions {
         };
         check_count()?;
         let (worker, origin) = make.await?;
+        let worker = worker.borrow();
         let (holder, layers) = (Snapshot::holder(tenant, &name), origin.files.layers());
         let snapshot =
-            Snapshot { tenant: tenant.name.to_string(), name, session, created_ms: now_ms(), notes, origin };
+            Snapshot { tenant: tenant.name.to_string(), name, tags, created_ms: now_ms(), origin, ..about };
         worker.ask::<()>(&Request::Pin(holder.clone(), layers)).await?;
         if let Err(error) = check_count().and_then(|()| self.snapshots.write(records, tenant, &snapshot)) {
             self.store.has_garbage.notify_one();
@@ -164,9 +135,12 @@ impl Sessions {
     ) -> Result<SnapshotInfo, ErrorReply> {
         let (name, tenant) = (&op.snapshot, &caller.tenant);
         let records = self.store.records().await?.ok_or_else(|| no_such_snapshot(name))?;
-        let _claim = self.snapshots.claim(tenant, name)?;
+        let _claim = self.snapshots.claim_in_turn(tenant, name).await;
         let mut snapshot = Snapshots::find(records, tenant, name)?.ok_or_else(|| no_such_snapshot(name))?;
         change_notes(&mut snapshot.notes, op.notes)?;
+        let untag = read_tags(&op.untag)?;
+        snapshot.tags.retain(|tag| !untag.contains(tag));
+        snapshot.tags = read_tags(&[snapshot.tags, op.tags].concat())?;
         self.snapshots.write(records, tenant, &snapshot).map(|()| snapshot.describe())
     }
 
@@ -180,55 +154,5 @@ impl Sessions {
         self.store.worker()?.ask::<()>(&Request::Forget(Snapshot::holder(tenant, name))).await?;
         self.store.has_garbage.notify_one();
         self.snapshots.remove(records, tenant, name)
-    }
-
-    /// Sends an OCI archive as standard output.
-    pub async fn export_snapshot(
-        &self,
-        engine: &Engine,
-        name: &str,
-        caller: &Caller,
-    ) -> Result<(), ErrorReply> {
-        let snapshot =
-            self.find_snapshot(name, &caller.tenant).await?.ok_or_else(|| no_such_snapshot(name))?;
-        let Origin { files, user, cwd, env } = snapshot.origin;
-        require(
-            files.host.is_none(),
-            "only a snapshot that began with an image can be exported; this one needs the host's software",
-        )?;
-        // The archive takes room in the store until it is sent.
-        let _alone = self.snapshots.claim(&caller.tenant, " export")?;
-        let mut config = json!(files.settings);
-        (config["User"], config["WorkingDir"]) =
-            (json!(user.unwrap_or_default()), json!(cwd.unwrap_or_default()));
-        config["Env"] = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let (tag, most_bytes) = (
-            format!("snapshot:{}", name.replace('+', "_")),
-            room_bytes(&engine.storage_dir(), engine.config.storage.keep_free_mb),
-        );
-        let export = Request::Export { layers: files.layers(), config, tag, most_bytes };
-        let made = self.store.worker()?.exchange::<()>(&export).await;
-        let ((), archive) =
-            made.map_err(|error| if error.code == ErrorCode::TooLarge { no_room() } else { error })?;
-        let archive = File::from(archive.ok_or_else(|| ErrorReply::internal("cannot receive the archive"))?);
-        let sending = async {
-            for offset in (0..).step_by(CHUNK_BYTES as usize) {
-                let chunk = heavy(CHUNK_BYTES as usize, || read_part(&archive, offset, CHUNK_BYTES));
-                match chunk.map_err(cannot("read the archive"))? {
-                    chunk if chunk.is_empty() => break,
-                    chunk => caller.stream(Stream::Stdout, &chunk),
-                }
-                tokio::task::yield_now().await;
-                while caller.peer.unsent.bytes() > MAX_UNSENT_BYTES {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-            }
-            Ok(())
-        };
-        caller
-            .cancel
-            .run_until_cancelled(sending)
-            .await
-            .unwrap_or_else(|| Err(Halt::cancelled().into_error()))
     }
 }

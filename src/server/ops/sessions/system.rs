@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use super::disk::{Disk, has_less_room};
 use super::rootless;
 use crate::config::Config;
+use crate::config::folders::Folder;
 use crate::config::limits::Bounds;
 use crate::config::storage::Storage;
 use crate::host::OWNER;
@@ -14,7 +15,7 @@ use crate::ipc::init::Exec;
 use crate::ipc::spawner::LayerId;
 use crate::languages::command::{PATH, Variables};
 use crate::languages::{Environment, IMAGE_RUNTIMES};
-use crate::protocol::{ErrorCode, ErrorReply, Limits, RunRequest, SessionOptions};
+use crate::protocol::{ErrorCode, ErrorReply, Limits, Mount, RunRequest, SessionOptions};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::context::Engine;
 use crate::server::ops::store::{Files, Host, Origin};
@@ -27,6 +28,8 @@ const IMAGE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbi
 /// A smaller disk has no room for the folders that every session has.
 const MIN_DISK_MB: u64 = 16;
 const MAX_USER_BYTES: usize = 256;
+const MAX_GROUPS_BYTES: usize = 16 << 10;
+const MAX_MOUNTS: usize = 32;
 
 pub struct System {
     /// For whatever names no other.
@@ -66,6 +69,10 @@ pub fn check(
         !options.writable_root && !options.user_account,
         "a system session takes no writable_root or user_account",
     )?;
+    let names = options.groups.iter().flat_map(|(group, names)| names.iter().chain([group]));
+    validate::at_most(names.map(|name| name.len() + 1).sum(), MAX_GROUPS_BYTES, "bytes in groups")?;
+    validate::at_most(options.mounts.len(), MAX_MOUNTS, "mounts")?;
+    options.mounts.iter().try_for_each(|mount| check_mount(engine, caller, mount))?;
     let storage = Storage::new(&engine.storage_dir());
     let find = |name: &String| {
         validate::check_path("environment", name)?;
@@ -79,6 +86,29 @@ pub fn check(
     };
     subordinate.map_or(Ok(()), |ids| rootless::check_files(&storage, &origin.files, ids))?;
     Ok(origin)
+}
+
+fn check_mount(engine: &Engine, caller: &Caller, mount: &Mount) -> Result<(), ErrorReply> {
+    let Mount { source, target, read_only } = mount;
+    [source, target]
+        .iter()
+        .try_for_each(|path| validate::check_path("a mount's path", &path.to_string_lossy()))?;
+    let is_plain =
+        target.is_absolute() && target.parent().is_some() && !target.iter().any(|part| part == "..");
+    require(is_plain, "a mount's target must be an absolute path beneath /")?;
+    let is_for_tenant = |folder: &Folder| {
+        folder.tenants.as_ref().is_none_or(|names| names.iter().any(|name| **name == *caller.tenant.name))
+    };
+    let why =
+        match Folder::of(&engine.config.system.folders, mount).filter(|(folder, _)| is_for_tenant(folder)) {
+            _ if !OWNER.is_root() => "the daemon was started without root",
+            None => "the operator has not listed it for this tenant in [[system.folders]]",
+            Some((folder, _)) if !folder.writable && !read_only => {
+                "the operator has listed it as read-only in [[system.folders]]"
+            }
+            Some(_) => return Ok(()),
+        };
+    Err(ErrorReply::new(ErrorCode::NotPermitted, format_args!("cannot mount {}: {why}", source.display())))
 }
 
 /// Where the runtimes of a session with these files are. Absent: on the host.

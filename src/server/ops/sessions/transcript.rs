@@ -25,6 +25,10 @@ pub struct Transcript {
     /// How far a reader has come, if there has been one, and until when it is waited for.
     read_to: Option<u64>,
     patient_until: Instant,
+    /// Whether a reader is waited for without end.
+    is_lossless: bool,
+    /// Whether nothing has come since the last read.
+    was_all_sent: bool,
 }
 
 /// Whether more output may be taken in.
@@ -38,7 +42,7 @@ pub enum Room {
 }
 
 impl Transcript {
-    pub fn new(session_cost: Arc<KeptOutput>) -> Self {
+    pub fn new(session_cost: Arc<KeptOutput>, is_lossless: bool) -> Self {
         let pieces = VecDeque::new();
         Self {
             pieces,
@@ -47,6 +51,8 @@ impl Transcript {
             cost: 0,
             session_cost,
             read_to: None,
+            is_lossless,
+            was_all_sent: true,
             patient_until: Instant::now() + READER_PATIENCE,
         }
     }
@@ -58,6 +64,7 @@ impl Transcript {
     pub fn push(&mut self, stream: Stream, data: Vec<u8>) {
         let mut cost = data.len();
         self.end += data.len() as u64;
+        self.was_all_sent &= data.is_empty();
         match self.pieces.back_mut() {
             _ if data.is_empty() => {}
             Some(last) if last.stream == stream && last.data.len() + data.len() <= PIECE_BYTES => {
@@ -90,7 +97,9 @@ impl Transcript {
                 break;
             }
             if self.start + length > self.read_to.unwrap_or(0) {
-                if now < self.patient_until {
+                if self.is_lossless {
+                    return Room::NotBefore(now + READER_PATIENCE);
+                } else if now < self.patient_until {
                     return Room::NotBefore(self.patient_until);
                 }
                 room = Room::Made;
@@ -105,7 +114,7 @@ impl Transcript {
 
     /// Drops everything, unless a reader is still waited for.
     pub fn discard(&mut self, now: Instant) {
-        if now >= self.patient_until {
+        if now >= self.patient_until && (!self.is_lossless || self.was_all_sent) {
             self.pieces = VecDeque::new();
             self.start = self.end;
             self.session_cost.remove(std::mem::take(&mut self.cost));
@@ -127,6 +136,7 @@ impl Transcript {
 
     pub fn read(&mut self, offset: u64) -> ProcessOutput {
         self.acknowledge(offset);
+        self.was_all_sent = true;
         let mut unwanted = offset.saturating_sub(self.start) as usize;
         let wanted = |piece: &OutputPiece| {
             let data = &piece.data[unwanted.min(piece.data.len())..];
@@ -149,14 +159,14 @@ mod tests {
     use super::*;
 
     fn full() -> Transcript {
-        let mut transcript = Transcript::new(KeptOutput::total());
+        let mut transcript = Transcript::new(KeptOutput::total(), false);
         (0..20).for_each(|_| transcript.push(Stream::Stdout, vec![b'x'; PIECE_BYTES]));
         transcript
     }
 
     #[test]
     fn a_read_starts_inside_a_piece() {
-        let mut transcript = Transcript::new(KeptOutput::total());
+        let mut transcript = Transcript::new(KeptOutput::total(), false);
         transcript.push(Stream::Stdout, b"abc".into());
         transcript.push(Stream::Stderr, b"de".into());
         let read = transcript.read(2);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::image::ImageSettings;
+use crate::config::image::{ImageConfig, ImageSettings};
 use crate::config::storage::Image;
 use crate::ipc::spawner::LayerId;
 use crate::ipc::store::{Added, Stacks};
@@ -44,6 +44,18 @@ pub struct Origin {
     pub user: Option<String>,
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
+}
+
+impl Origin {
+    pub fn config(&self) -> ImageConfig {
+        let Self { files, user, cwd, env } = self.clone();
+        Image { user, cwd, env, settings: files.settings, ..Image::default() }.config()
+    }
+
+    pub fn with_config(self, config: ImageConfig) -> Self {
+        let Image { user, cwd, env, settings, .. } = config.into();
+        Self { files: Files { settings, ..self.files }, user, cwd, env }
+    }
 }
 
 impl From<Image> for Origin {

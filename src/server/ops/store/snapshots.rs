@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,10 +14,15 @@ use crate::protocol::{ErrorCode, ErrorReply, SnapshotInfo};
 use crate::server::clients::tenant::Tenant;
 use crate::server::util::{cannot, digest, lock};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Snapshot {
+    /// Empty for an image of the operator's, which has no record here.
     pub tenant: String,
     pub name: String,
+    #[serde(default)]
+    pub tags: Vec<String>,
+    #[serde(default)]
+    pub digest: Option<String>,
     pub session: Option<String>,
     pub created_ms: u64,
     pub notes: BTreeMap<String, String>,
@@ -27,6 +33,10 @@ impl Snapshot {
     pub fn describe(&self) -> SnapshotInfo {
         SnapshotInfo {
             snapshot: self.name.clone(),
+            tags: self.tags.clone(),
+            config: serde_json::json!(self.origin.config()),
+            digest: self.digest.clone(),
+            shared: self.tenant.is_empty(),
             session: self.session.clone(),
             created_ms: self.created_ms,
             bytes: self.origin.files.sizes.values().sum(),
@@ -49,6 +59,8 @@ pub struct Snapshots {
     /// What has been read, with the number that its file had. Other daemons may share the store.
     known: Mutex<HashMap<String, (u64, Arc<Snapshot>)>>,
     claimed: Mutex<HashSet<String>>,
+    /// Held to change records, since moving a tag changes two.
+    writing: Mutex<()>,
 }
 
 /// The sole right to make, export or remove one.
@@ -65,12 +77,19 @@ impl Snapshots {
         let key = record_name(tenant, name);
         let is_free = lock(&self.claimed).insert(key.clone());
         let busy = || {
-            ErrorReply::new(
-                ErrorCode::Busy,
-                "another request is at work on that snapshot, or on a pull or an export; try again later",
-            )
+            ErrorReply::new(ErrorCode::Busy, "another request is at work on that snapshot; try again later")
         };
         is_free.then(|| Claim(self, key)).ok_or_else(busy)
+    }
+
+    /// Waits for it.
+    pub async fn claim_in_turn(&self, tenant: &Tenant, name: &str) -> Claim<'_> {
+        loop {
+            match self.claim(tenant, name) {
+                Ok(claim) => return claim,
+                Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
     }
 
     pub fn find(records: &Records, tenant: &Tenant, name: &str) -> Result<Option<Snapshot>, ErrorReply> {
@@ -103,14 +122,29 @@ impl Snapshots {
         Ok(all)
     }
 
+    /// The tenant's other snapshots lose its tags.
     pub fn write(&self, records: &Records, tenant: &Tenant, snapshot: &Snapshot) -> Result<(), ErrorReply> {
+        let _alone = lock(&self.writing);
+        self.write_one(records, tenant, snapshot)?;
+        let others = if snapshot.tags.is_empty() { Vec::new() } else { self.all(records, tenant)? };
+        for other in others.iter().filter(|other| other.name != snapshot.name) {
+            let tags: Vec<_> =
+                other.tags.iter().filter(|tag| !snapshot.tags.contains(tag)).cloned().collect();
+            if tags.len() < other.tags.len() {
+                self.write_one(records, tenant, &Snapshot { tags, ..Snapshot::clone(other) })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_one(&self, records: &Records, tenant: &Tenant, snapshot: &Snapshot) -> Result<(), ErrorReply> {
         let name = record_name(tenant, &snapshot.name);
         lock(&self.known).remove(&name);
         records.write(&name, snapshot).map_err(cannot("write the snapshot's record"))
     }
 
     pub fn remove(&self, records: &Records, tenant: &Tenant, name: &str) -> Result<(), ErrorReply> {
-        let name = record_name(tenant, name);
+        let (name, _alone) = (record_name(tenant, name), lock(&self.writing));
         lock(&self.known).remove(&name);
         records.remove(&name).map_err(cannot("remove the snapshot's record"))
     }

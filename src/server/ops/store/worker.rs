@@ -1,6 +1,6 @@
 //! Starting [store workers](crate::ipc::store), and asking them.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -63,11 +63,20 @@ impl Worker {
         self.next_answer().await
     }
 
+    /// Its answer is for [`Self::next_answer`].
+    pub async fn hand_over(&self, request: &Request, fd: OwnedFd) -> Result<(), ErrorReply> {
+        self.channel.send(request, &[fd.as_fd()]).await.map_err(cannot("reach the store"))
+    }
+
     pub async fn next_answer<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>), ErrorReply> {
         match self.channel.receive().await.map_err(cannot("reach the store"))? {
             (Ok(answer), mut fds) => Ok((answer, fds.pop())),
             (Err(Trouble::TooLarge), _) => {
                 Err(ErrorReply::new(ErrorCode::TooLarge, "it is too large for the store"))
+            }
+            (Err(Trouble::BadImage(cause)), _) => Err(ErrorReply::invalid(format_args!("{cause:.2000}"))),
+            (Err(Trouble::NoImage(cause)), _) => {
+                Err(ErrorReply::new(ErrorCode::NotFound, format_args!("{cause:.2000}")))
             }
             (Err(Trouble::Other(cause)), _) => {
                 Err(ErrorReply::internal(format_args!("the store has failed: {cause:.2000}")))

@@ -11,7 +11,7 @@ from typing import Any
 from .._errors import Error
 from .._private import find_binary
 from .._sync import Client
-from .._wire import SocketPath, find_address
+from .._wire import SocketPath, find_address, variables_for
 from ._samples import Chunk
 from ._spread import NodeUnfit, Unfinished
 
@@ -54,7 +54,6 @@ def _eval(
         if earlier:
             out.write_bytes(earlier)
         try:
-            # A URL may hold a key, and a command's arguments are there for all to see.
             env = os.environ | (variables or {})
             done = subprocess.run(
                 command, cwd=scratch, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
@@ -72,11 +71,7 @@ def _eval(
 
 
 def grade(chunk: Chunk, grading: Grading) -> Done:
-    address = find_address(grading.socket, grading.key)
-    if isinstance(address, str):
-        variables = {"NSCELL_SOCKET": os.path.abspath(address)}
-    else:
-        variables = {"NSCELL_SOCKET": f"{address}{address.path}", "NSCELL_KEY": address.key or ""}
+    variables = variables_for(find_address(grading.socket, grading.key))
     with Client(variables["NSCELL_SOCKET"], key=variables.get("NSCELL_KEY") or None) as client:
         client.info(versions=False)
         flags = ["-o", "out", *["--resume"] * bool(chunk.earlier)]

@@ -1,11 +1,11 @@
-//! Unpacks an untrusted tar stream. It runs [inside](super::isolation::inside) the mounted tree that it changes, so a
-//! path or a link means what it will mean in a session, and overlayfs records each deletion in its own way.
+//! Unpacks an untrusted tar stream. It runs with the tree that it changes as its root: in a jail, or in a thread that has
+//! entered an image. So a path or a link means what it means in a session, and overlayfs records each deletion itself.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
@@ -15,9 +15,11 @@ use nix::sys::stat::Mode;
 use nix::sys::time::TimeSpec;
 use tar::{Entry, EntryType};
 
-use super::archive::tidy;
 use super::bounded::TOO_LARGE;
-use super::files::{Attributes, fill, is_files_own, remove, set_modified, shown, walk};
+use super::decompress::decompress;
+use super::files::{Attributes, fill, is_files_own, remove, set_modified, shown, tidy, walk};
+use super::users;
+use crate::protocol::Unpack;
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -36,6 +38,9 @@ pub struct Allowance {
 }
 
 impl Allowance {
+    /// For a tree that something else bounds, such as a session's disk.
+    pub const ANY: Self = Self { bytes: u64::MAX, entries: u64::MAX };
+
     /// Counts one entry.
     pub fn take(&mut self, bytes: u64) -> Result<()> {
         self.bytes = self.bytes.checked_sub(bytes).context(TOO_LARGE)?;
@@ -56,8 +61,8 @@ pub enum Target<'a> {
 
 pub struct Extraction<'a> {
     pub allowance: &'a mut Allowance,
-    /// Only the host's root, and a user with subordinate ids, can give files away.
-    pub sets_owners: bool,
+    /// The id that the tree's root has here. Absent: this process cannot give files away.
+    pub root_id: Option<u32>,
     /// In place of the entries' own.
     pub owner: Option<(u32, u32)>,
     pub mode: Option<u32>,
@@ -73,7 +78,7 @@ struct Made {
 }
 
 /// Fails when more is read than the cell allows.
-struct Metered<'a, R>(R, &'a Cell<u64>);
+pub struct Metered<'a, R>(R, &'a Cell<u64>);
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -84,32 +89,67 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
-impl Extraction<'_> {
-    pub fn unpack(&mut self, stream: impl Read, target: Target) -> Result<()> {
-        let (meter, mut made) = (Cell::new(MAX_HEADER_BYTES), Made::default());
-        for entry in tar::Archive::new(Metered(stream, &meter)).entries()? {
-            // `umoci insert` ends its archives with the last file's last byte, without padding, and Docker takes those.
-            let lacks_padding = |error: &io::Error| error.to_string() == "unexpected EOF during skip";
-            if meter.get() == MAX_HEADER_BYTES && entry.as_ref().is_err_and(lacks_padding) {
-                break;
-            }
-            let mut entry = entry
-                .map_err(|error| anyhow::anyhow!("{:.200}", error.to_string().escape_debug().to_string()))
-                .context("it is not a sound tar archive")?;
-            let name = entry.path()?.into_owned();
-            self.allowance.take(entry.size().saturating_add(MAX_HEADER_BYTES - meter.get()))?;
-            meter.set(u64::MAX);
-            self.add(&mut entry, &name, target, &mut made).with_context(|| format!("at {}", shown(&name)))?;
-            io::copy(&mut entry, &mut io::sink())?;
-            meter.set(MAX_HEADER_BYTES);
+/// Visits the entries of an untrusted stream, each with its size and its header's together.
+pub fn each_entry<R: Read>(
+    stream: R,
+    mut visit: impl FnMut(&mut Entry<Metered<R>>, u64) -> Result<()>,
+) -> Result<()> {
+    let meter = Cell::new(MAX_HEADER_BYTES);
+    for entry in tar::Archive::new(Metered(stream, &meter)).entries()? {
+        // `umoci insert` ends its archives with the last file's last byte, without padding, and Docker takes those.
+        let lacks_padding = |error: &io::Error| error.to_string() == "unexpected EOF during skip";
+        if meter.get() == MAX_HEADER_BYTES && entry.as_ref().is_err_and(lacks_padding) {
+            break;
         }
+        let mut entry = entry
+            .map_err(|error| anyhow::anyhow!("{:.200}", error.to_string().escape_debug().to_string()))
+            .context("it is not a sound tar archive")?;
+        let bytes = entry.size().saturating_add(MAX_HEADER_BYTES - meter.replace(u64::MAX));
+        visit(&mut entry, bytes)?;
+        io::copy(&mut entry, &mut io::sink())?;
+        meter.set(MAX_HEADER_BYTES);
+    }
+    Ok(())
+}
+
+impl Extraction<'_> {
+    /// Puts the entries of `stream`, which may be compressed, where `options` say. An empty stream only makes the folder.
+    pub fn copy_in(&mut self, stream: impl Read, options: &Unpack) -> Result<()> {
+        let (mut stream, place) = (BufReader::new(decompress(stream)?), Path::new(&options.path));
+        if stream.fill_buf()?.is_empty() && place.is_dir() {
+            return Ok(());
+        }
+        self.owner = options.owner.as_deref().map(users::resolve).transpose()?;
+        self.mode = options.mode;
+        if options.as_file && !place.is_dir() {
+            // A file is written through a link, as `cp` does it.
+            return self.unpack(stream, Target::File(&place.canonicalize().unwrap_or(place.into())));
+        } else if options.make_folders {
+            self.make_folders(place)?;
+        }
+        fs::read_dir(place).with_context(|| format!("cannot enter {}", shown(place)))?;
+        self.unpack(stream, Target::Folder(place))
+    }
+
+    fn owner_for(&self, own: (u32, u32)) -> Option<(u32, u32)> {
+        let (uid, gid) = self.owner.unwrap_or(own);
+        self.root_id.map(|root| (root + uid, root + gid))
+    }
+
+    pub fn unpack(&mut self, stream: impl Read, target: Target) -> Result<()> {
+        let mut made = Made::default();
+        each_entry(stream, |entry, bytes| {
+            let name = entry.path()?.into_owned();
+            self.allowance.take(bytes)?;
+            self.add(entry, &name, target, &mut made).with_context(|| format!("at {}", shown(&name)))
+        })?;
         // One that a later entry has removed has no time.
         made.times.iter().for_each(|(folder, time)| _ = set_modified(folder, *time));
         Ok(())
     }
 
     /// Makes the folders that are missing on the way to `folder`, also behind a link.
-    pub fn make_folders(&mut self, folder: &Path) -> Result<()> {
+    fn make_folders(&mut self, folder: &Path) -> Result<()> {
         let mut missing = vec![folder.to_owned()];
         let mut links = 0;
         while let Some(path) = missing.last().cloned() {
@@ -125,8 +165,7 @@ impl Extraction<'_> {
             } else {
                 self.allowance.take(0)?;
                 fs::create_dir(&path).with_context(|| format!("cannot make the folder {}", shown(&path)))?;
-                if self.sets_owners {
-                    let (uid, gid) = self.owner.unwrap_or((0, 0));
+                if let Some((uid, gid)) = self.owner_for((0, 0)) {
                     lchown(&path, Some(uid), Some(gid))?;
                 }
             }
@@ -162,6 +201,8 @@ impl Extraction<'_> {
             made.paths.extend(parent.ancestors().map(Into::into));
             return remove_lower(&top, made);
         }
+        let is_second = matches!(target, Target::File(_)) && !made.paths.is_empty();
+        ensure!(!is_second, "with several sources, the destination must end with a /");
         self.make_folders(parent)?;
         made.paths.extend(path.ancestors().map(Into::into));
         let attributes = self.attributes(entry)?;
@@ -221,7 +262,7 @@ impl Extraction<'_> {
                 }
             }
         }
-        let owner = self.sets_owners.then(|| self.owner.unwrap_or((id(uid), id(gid))));
+        let owner = self.owner_for((id(uid), id(gid)));
         Ok(Attributes { owner, mode, modified, extended })
     }
 }

@@ -6,8 +6,6 @@ use flate2::read::MultiGzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-use crate::text::peek;
-
 pub enum Compression {
     None,
     Gzip,
@@ -27,10 +25,18 @@ impl Compression {
     }
 }
 
-pub fn decompress<'a>(stream: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
-    let (start, stream) = peek(stream)?;
-    let source = BufReader::with_capacity(1 << 16, stream);
-    Ok(match Compression::of(&start) {
+/// Whether these are the first bytes of a plain tar archive.
+pub fn is_tar(start: &[u8]) -> bool {
+    start.get(257..262) == Some(b"ustar")
+}
+
+pub fn decompress<'a>(mut stream: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut start = Vec::new();
+    stream.by_ref().take(512).read_to_end(&mut start)?;
+    // A tar archive begins with a file's name, which may look like anything.
+    let compression = if is_tar(&start) { Compression::None } else { Compression::of(&start) };
+    let source = BufReader::with_capacity(1 << 16, io::Cursor::new(start).chain(stream));
+    Ok(match compression {
         Compression::None => Box::new(source),
         Compression::Gzip => Box::new(MultiGzDecoder::new(source)),
         Compression::Zstd => Box::new(Zstd { source, frame: FrameDecoder::new() }),

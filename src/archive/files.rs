@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown};
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::fcntl::AT_FDCWD;
@@ -28,6 +28,19 @@ pub fn walk(top: &Path, mut visit: impl FnMut(&Path, &Metadata) -> Result<bool>)
         step().with_context(|| format!("at {}", shown(&path)))?;
     }
     Ok(())
+}
+
+/// `path` without its dots, and relative.
+pub fn tidy(path: &Path) -> PathBuf {
+    let mut tidy = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::Normal(name) => tidy.push(name),
+            Component::ParentDir => _ = tidy.pop(),
+            _ => {}
+        }
+    }
+    tidy
 }
 
 /// An image's path, fit for a terminal.
