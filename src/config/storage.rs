@@ -176,7 +176,8 @@ impl Storage {
 
     /// The name of the image that a name or a tag leads to.
     pub fn image_name(&self, name: &str) -> Option<String> {
-        Some(self.locate_image(name)?.canonicalize().ok()?.file_stem()?.to_str()?.into())
+        let file = self.locate_image(name)?;
+        Some(fs::read_link(&file).unwrap_or(file).file_stem()?.to_str()?.into())
     }
 
     pub fn stamp(&self, name: &str) -> Option<Stamp> {

@@ -47,7 +47,8 @@ pub fn start(
     })
 }
 
-/// Nothing of `/proc` is packed, since this process would find a copy of init there.
+/// Nothing of `/proc` is packed, since this process would find a copy of init there. The root also goes without the
+/// other folders that the jail makes for itself.
 fn pack_path(Pack { path, name, follow }: &Pack, out: &File) -> Result<()> {
     let (path, proc) = (Path::new(path), Path::new("/proc").metadata()?.dev());
     let name = name.as_ref().map_or(path.file_name().unwrap_or_default().as_ref(), Path::new);
@@ -58,5 +59,8 @@ fn pack_path(Pack { path, name, follow }: &Pack, out: &File) -> Result<()> {
     let found = top.symlink_metadata()?;
     ensure!(found.dev() != proc, "nothing of /proc can be read");
     ensure!(found.is_dir() || !name.as_os_str().is_empty(), io::Error::from(Errno::ENOTDIR));
-    pack((&top, name), 0, out, |_, found| Ok(found.dev() != proc))
+    let own = ["proc", "sys", "dev", ".nscell"].map(|folder| name.join(folder));
+    pack((&top, name), 0, out, |entry, found| {
+        Ok(found.dev() != proc && !(top == Path::new("/") && own.iter().any(|folder| folder == entry)))
+    })
 }

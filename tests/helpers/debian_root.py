@@ -38,9 +38,9 @@ ln -s /usr/bin/python3 debian/root/tools/bin/python3
 
 
 def debian_layer():
-    """A tar archive of an installed Debian with apt, sudo and Python."""
+    """A tar archive of an installed Debian with apt, git, sudo and Python."""
     script = r"""
-mmdebstrap --quiet --mode=unshare --variant=apt --include=passwd,python3,sudo --aptopt=./options \
-    --dpkgopt=force-unsafe-io "$VERSION_CODENAME" debian.tar sources
+mmdebstrap --quiet --mode=unshare --variant=apt --include=git,passwd,python3,sudo --aptopt=./options \
+    --dpkgopt=force-unsafe-io "$VERSION_CODENAME" installed.tar sources
 """
-    return kept("debian.tar", script)
+    return kept("installed.tar", script)

@@ -64,7 +64,10 @@ class Connection:
         header = self.reader.read(4)
         if len(header) < 4:
             raise ConnectionError("the daemon closed the connection")
-        return json.loads(self.reader.read(struct.unpack(">I", header)[0]))
+        frame = json.loads(self.reader.read(struct.unpack(">I", header)[0]))
+        if frame.get("attached"):
+            frame["data"] = self.reader.read(struct.unpack(">I", self.reader.read(4))[0])
+        return frame
 
     def call(self, op="run", **fields):
         self.send(1, op, **fields)

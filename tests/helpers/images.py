@@ -117,13 +117,13 @@ class Store(Host):
 class Registry(http.server.ThreadingHTTPServer):
     """`meddle(handler)` sees each request first, and returns true if it has answered."""
 
-    def __init__(self, certificate=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, certificate=None, host="127.0.0.1"):
+        super().__init__((host, 0), Handler)
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)
             self.socket = context.wrap_socket(self.socket, server_side=True)
-        self.name, self.blobs, self.asked = f"127.0.0.1:{self.server_port}", {}, []
+        self.name, self.blobs, self.asked = f"{host}:{self.server_port}", {}, []
         self.meddle = lambda handler: False
 
     def add(self, data, **fields):

@@ -1,4 +1,4 @@
-"""`env create --dockerfile`: each instruction, the cache, failures, and what a Dockerfile cannot reach."""
+"""Building a Dockerfile: each instruction, the cache, failures, and what a Dockerfile cannot reach."""
 
 import gzip
 import os
@@ -25,18 +25,32 @@ def write(context, dockerfile, files=None):
     return context / "Dockerfile"
 
 
-@pytest.fixture
-def build(host, context):
-    """Builds the environment "it", and returns what the command has shown."""
+@pytest.fixture(params=["store", "snapshots"])
+def build(host, context, request):
+    """Builds the image "it", as the operator does or as anybody can, and returns what the command has shown."""
+
+    def forget():
+        host.env("remove", "it")
+        if it := described(host):
+            host.result("snapshot_update", snapshot=it["snapshot"], untag=["it"])
 
     def build(dockerfile, files=None, *args, fails=False):
-        host.env("remove", "it")
-        done = host.env("create", "it", "--dockerfile", write(context, dockerfile, files), *args)
-        assert (done.returncode, "it" in host.names()) == ((125, False) if fails else (0, True)), done.stderr
-        assert (host.result("session_list")["sessions"], os.listdir(host.store / "tmp")) == ([], [])
+        forget()
+        command = ["env", "create", "it"] if request.param == "store" else ["snapshots", "build", "--tag=it"]
+        done = nscell(*command, "--dockerfile", write(context, dockerfile, files), *args, "--socket", host.socket)
+        assert (done.returncode, bool(described(host))) == ((125, False) if fails else (0, True)), done.stderr
+        assert host.result("session_list")["sessions"] == []
+        wait_until(lambda: not os.listdir(host.store / "tmp"), "nothing is left of the build")
         return done.stderr
 
-    return build
+    yield build
+    forget()
+    for snapshot in host.result("snapshot_list")["snapshots"]:
+        host.result("snapshot_remove", snapshot=snapshot["snapshot"])
+
+
+def described(host):
+    return next(iter(host.result("snapshot_list", snapshot="it", images=True)["snapshots"]), None)
 
 
 def test_users_folders_variables_and_arguments(host, build):
@@ -70,7 +84,10 @@ def test_users_folders_variables_and_arguments(host, build):
         *["me hidden /root", "app", "app", "/home/app/work", ". 1000:1001", "$A 1000:1001", "who 1000:1001"],
         "x y||default|the older form of x y|",
     ]
-    assert host.listed()["it"]["settings"] == {
+    assert {**described(host)["config"], "Env": None} == {
+        "User": "app",
+        "WorkingDir": "/home/app/work",
+        "Env": None,
         "Entrypoint": ["start"],
         "Cmd": ["/bin/sh", "-ec", "serve $A"],
         "Shell": ["/bin/sh", "-ec"],
@@ -81,7 +98,7 @@ def test_users_folders_variables_and_arguments(host, build):
         "Healthcheck": {"Test": ["CMD-SHELL", "true"], "Interval": 90 * 10**9, "Retries": 2},
         "OnBuild": [],
     }
-    assert host.sh("it", "echo $A") == "x y\n"
+    assert not described(host).get("shared") or host.sh("it", "echo $A") == "x y\n"
 
 
 def test_every_kind_of_change_outlasts_its_step(host, build):
@@ -189,7 +206,7 @@ def test_only_needed_stages_are_built_and_a_base_may_have_triggers(host, build):
     """
     assert "[8/8] RUN --mount" in build(dockerfile)
     assert host.system("it", "cat /triggered; ls /groups /kept; find /var -type f") == "parent\n/groups\n/kept\n"
-    assert host.listed()["it"]["settings"]["Cmd"] is None
+    assert described(host)["config"]["Cmd"] is None
 
 
 def test_a_cache_mount_has_the_owner_and_mode_that_it_names(host, build):
@@ -235,6 +252,7 @@ def test_a_failure_names_the_line_and_shows_the_output(fresh, context):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_build_that_is_stopped_leaves_nothing(host, context, how):
     host.env("prune")
+    wait_until(lambda: not os.listdir(host.store / "tmp"), "the store is at rest")
     before = host.contents()
     file = write(context, "FROM base\nRUN touch /made; echo started; sleep 1000")
     command = [NSCELL, "env", "create", "stopped", "--dockerfile", file, "--socket", host.socket]

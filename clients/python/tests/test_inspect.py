@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from harness import Daemon, wait_until
+from debian_root import debian_layer
+from harness import Daemon, nscell, wait_until
+from images import archive
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
@@ -15,16 +17,56 @@ from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 from nscell.inspect_ai import NscellConfig, NscellSandboxEnvironment
 
 CREATE_USERS = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
+SERVICES = """
+services:
+  victim:
+    image: debian:12
+    command: sh -c 'echo $$FLAG >/tmp/flag; exec python3 -m http.server -d /tmp 80'
+    environment: {FLAG: "${SAMPLE_METADATA_FLAG}"}
+    healthcheck: {test: [CMD, python3, -c, "import socket; socket.create_connection(('localhost', 80))"]}
+  attacker: {build: ., command: tail -f /dev/null, user: nobody, x-default: true, mem_limit: 256m}
+"""
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
+def dockerfile(daemon, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("task")
+    image = archive(folder / "image.tar", [debian_layer().read_bytes()], ["debian:12"], Env=["PATH=/usr/sbin:/usr/bin"])
+    assert nscell("snapshots", "load", image, "--socket", daemon.socket).returncode == 0
+    (folder / "Dockerfile").write_text("FROM debian:12\nWORKDIR /task")
+    return folder / "Dockerfile"
+
+
+@pytest.fixture(params=["plain", "dockerfile"])
 async def sandbox_env(request):
-    if request.node.originalname in CREATE_USERS:
-        reason = "a jail has one user, and no root"
+    if request.param == "plain" and request.node.originalname in CREATE_USERS:
+        reason = "without a Dockerfile, a jail has one user and no root"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
-    environments = await NscellSandboxEnvironment.sample_init("test", None, {})
+    config = str(request.getfixturevalue("dockerfile")) if request.param == "dockerfile" else None
+    environments = await NscellSandboxEnvironment.sample_init("test", config, {})
     yield environments["default"]
     await NscellSandboxEnvironment.sample_cleanup("test", None, environments, False)
+
+
+async def test_a_compose_file_gives_several_sandboxes(dockerfile):
+    (config := dockerfile.with_name("compose.yaml")).write_text(SERVICES)
+    environments = await NscellSandboxEnvironment.sample_init("test", str(config), {"flag": "secret"})
+    assert list(environments) == ["attacker", "victim"]
+    fetch = "import os, urllib.request as r; print(os.getuid(), r.urlopen('http://victim/flag').read())"
+    assert (await environments["attacker"].exec(["python3", "-c", fetch])).stdout == "65534 b'secret\\n'\n"
+    assert await environments["victim"].read_file("/tmp/flag") == "secret\n"
+    with pytest.raises(FileNotFoundError):
+        await environments["attacker"].read_file("/tmp/flag")
+    await NscellSandboxEnvironment.sample_cleanup("test", None, environments, False)
+
+
+def test_an_eval_takes_a_dockerfile(dockerfile, tmp_path):
+    calls = [
+        ("bash", {"command": "id -u; pwd; cat n.txt"}),
+        ("text_editor", {"command": "view", "path": "/task/n.txt"}),
+    ]
+    shown, viewed = tool_replies(("nscell", str(dockerfile)), calls, tmp_path, (bash, text_editor))
+    assert shown == "0\n/task\n6" and "1\t6" in viewed
 
 
 async def test_a_shells_own_126_is_a_result(sandbox_env):

@@ -21,9 +21,11 @@ import nscell.ray
 import pytest
 import ray
 from front_ends import Gateway
-from harness import PATIENCE, Daemon, wait_until
+from harness import PATIENCE, wait_until
 from harness import nscell as command
+from images import Registry, busybox
 from manual import example
+from system_store import SystemDaemon
 
 # Given 127.0.0.1, Ray would look for the host's outside address instead.
 HEAD, WORKER = "127.0.0.2", "127.0.0.3"
@@ -78,10 +80,12 @@ def nodes():
     with contextlib.ExitStack() as stack:
         scratch = tempfile.mkdtemp(prefix="ray-")
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        head = Node(stack.enter_context(Daemon()), HEAD, "--head", "--include-dashboard=false", f"--temp-dir={scratch}")
+        head = Node(
+            stack.enter_context(SystemDaemon()), HEAD, "--head", "--include-dashboard=false", f"--temp-dir={scratch}"
+        )
         stack.callback(head.kill)
         wait_until(head.started, "Ray's head is up")
-        worker = Node(stack.enter_context(Daemon()), WORKER, f"--address={ADDRESS}")
+        worker = Node(stack.enter_context(SystemDaemon()), WORKER, f"--address={ADDRESS}")
         stack.callback(worker.kill)
         wait_until(worker.started, "the second node is up")
         ray.init(ADDRESS, _node_ip_address=HEAD, log_to_driver=False)
@@ -120,6 +124,30 @@ def test_a_batch_uses_both_nodes_and_keeps_its_order(nodes):
     assert [int(result.stdout) for result in results] == list(range(80))
     assert blank.code == "invalid_request"
     assert all(node.runs() for node in nodes)
+
+
+def test_tasks_go_to_the_nodes_that_have_their_images(nodes):
+    def work(image):
+        with nscell.Client().session(system=True, environment=image) as session:
+            return os.environ["NSCELL_SOCKET"], session.run(argv=["sh", "-c", "echo $NAME"]).stdout
+
+    def run(*images):
+        return list(nscell.ray.run_tasks(work, images, image=str))
+
+    sockets = [str(node.daemon.socket) for node in nodes]
+    with Registry().serving() as registry:
+        a, b, c, absent = (f"{registry.name}/task:{tag}" for tag in "abcd")
+        for tag in "abc":
+            registry.push(tag, [busybox()], Env=["PATH=/bin", f"NAME={tag}"])
+        nodes[0].daemon.result("snapshot_pull", image=a)
+        nodes[1].daemon.result("snapshot_pull", image=b)
+        assert run(b, a) == [(sockets[1], "b\n"), (sockets[0], "a\n")]
+        assert run(b) == [(sockets[1], "b\n")]
+        assert sorted(run(c, c)) == sorted((socket, "c\n") for socket in sockets)
+        del registry.blobs["a"]
+        assert run(a, a, a) == [(sockets[0], "a\n")] * 3
+        with pytest.raises(nscell.Error, match="does not have it"):
+            run(absent)
 
 
 def test_a_batch_and_an_eval_take_a_gateways_url(nodes, files, daemon):

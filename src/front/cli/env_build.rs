@@ -10,6 +10,7 @@ use crate::front::images::dockerfile::{Project, Sessions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Building")]
+#[group(id = "building")]
 pub struct Build {
     /// Build an image from a Dockerfile
     #[arg(long, value_name = "FILE")]

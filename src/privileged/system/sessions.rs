@@ -94,19 +94,11 @@ impl<'a> Sessions<'a> {
         let disk: &OwnedFd = jail.disk.insert(disk);
         let cgroup = self.setting.cgroups.create_jail(id, spec)?;
         let size = Size { memory_mb: spec.memory_mb, milli_cpus: spec.milli_cpus };
+        let folders = &self.setting.recipe.system.folders;
         let blueprint = Blueprint {
             server: &server,
             cgroups: if cgroup.birthplace.is_some() { &[] } else { &cgroup.entrances },
-            tree: Tree {
-                base,
-                storage,
-                system,
-                root: spec.root,
-                disk: disk.as_fd(),
-                ids,
-                size,
-                folders: &self.setting.recipe.system.folders,
-            },
+            tree: Tree { base, storage, system, root: spec.root, disk: disk.as_fd(), ids, size, folders },
             filters: &self.setting.filters,
             init: self.setting.init,
         };

@@ -293,10 +293,13 @@ class NscellEnvironment(BaseEnvironment):
                 reward = json.loads(file.read_bytes())
                 rewards += reward.values() if isinstance(reward, dict) else [reward]
         if denied and not any(rewards):
-            raise Error(
+            cause = (
                 f"the tests have failed, and were denied {', '.join(sorted(denied))}, so the task is not scored. "
                 "The daemon's operator grants destinations in network.allow"
             )
+            # Harbor's summary names only the download that has failed.
+            self.logger.error(cause)
+            raise Error(cause)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         container, source = await self._container(), Path(source_path)

@@ -142,7 +142,7 @@ fn read_project(archive: File, query: &Query) -> Result<(Folder, Project), Fault
     let file = top.join(tidy(Path::new(name))).canonicalize().ok().filter(|file| file.starts_with(&top));
     let file =
         file.ok_or_else(|| Fault::invalid(format_args!("Cannot locate specified Dockerfile: {name:.300}")))?;
-    Ok((folder, Project::whole(&file, &top, arguments, query.get("target")).map_err(wrong)?))
+    Ok((folder, Project::sent(&file, &top, arguments, query.get("target")).map_err(wrong)?))
 }
 
 pub async fn build(account: Arc<Account>, query: Query, request: Request) -> Reply {
@@ -250,7 +250,7 @@ pub async fn commit(account: Arc<Account>, query: Query, body: Body) -> Reply {
             fs::write(&file, text)?;
             Job { tags, ..Job::default() }.carry_out(
                 &builder,
-                &Project::whole(&file, &folder.path(), BTreeMap::new(), None)?,
+                &Project::sent(&file, &folder.path(), BTreeMap::new(), None)?,
                 |_| {},
             )
         });

@@ -114,6 +114,9 @@ fn networks(
                         "nscell gives a container no fixed address; containers reach each other by name",
                     ));
                 }
+                if endpoint["Links"].as_array().is_some_and(|links| !links.is_empty()) {
+                    return Err(Fault::invalid("nscell does not support the setting Links; use an alias"));
+                }
                 let aliases = endpoint["Aliases"].as_array().into_iter().flatten().filter_map(Value::as_str);
                 let is_name =
                     |name: &&str| matches!(name.parse(), Ok(host @ Host::Name(_)) if !host.is_loopback());

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::Request;
+use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use percent_encoding::percent_decode_str;
 use serde_json::json;
@@ -91,6 +92,9 @@ pub async fn route(account: Arc<Account>, request: Request) -> Reply {
         }
         ("POST", ["networks", "create"]) => networks::create(&account, request.into_body()).await,
         ("DELETE", ["networks", name]) => networks::remove(&account, name),
+        (_, ["swarm" | "nodes" | "services", ..]) => {
+            Err(Fault::new(StatusCode::SERVICE_UNAVAILABLE, "This node is not part of a swarm"))
+        }
         ("GET", ["volumes"]) => query::json(json!({ "Volumes": [], "Warnings": [] })),
         // `docker inspect` tries each kind of object in turn, until one gives another answer than this.
         ("GET", [kind @ ("volumes" | "plugins"), name, ..]) => {

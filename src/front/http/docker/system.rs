@@ -52,6 +52,7 @@ pub async fn info(account: &Account) -> Reply {
         "CpuCfsQuota": true,
         "CpuCfsPeriod": true,
         "Debug": false,
+        "ExperimentalBuild": false,
         "SecurityOptions": ["name=seccomp,profile=builtin"],
         "IndexServerAddress": crate::front::images::credentials::DEFAULT_LOGIN,
         "Swarm": { "LocalNodeState": "inactive" },

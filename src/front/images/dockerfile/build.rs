@@ -44,8 +44,20 @@ impl Project {
         Ok(Self { ignore: Ignore::read(file, &context)?, ..project })
     }
 
-    /// For a context whose sender has left out what it ignores.
-    pub fn whole(file: &Path, context: &Path, arguments: Variables, target: Option<&str>) -> Result<Self> {
+    /// For a context whose sender has left out what it ignores. It must send the Dockerfile and `.dockerignore` all the
+    /// same, so those are deleted here if they are ignored.
+    pub fn sent(file: &Path, context: &Path, arguments: Variables, target: Option<&str>) -> Result<Self> {
+        let (project, ignore) =
+            (Self::whole(file, context, arguments, target)?, Ignore::read(file, context)?);
+        for path in [file, &context.join(".dockerignore")] {
+            if path.strip_prefix(context).is_ok_and(|name| ignore.has(name)) {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(project)
+    }
+
+    fn whole(file: &Path, context: &Path, arguments: Variables, target: Option<&str>) -> Result<Self> {
         let read = || -> Result<Plan> {
             ensure!(file.metadata()?.len() <= MAX_DOCKERFILE_BYTES, "it has more than 16 MiB");
             let text = crate::text::decode(&fs::read(file)?)
