@@ -1,7 +1,10 @@
 """The gateway as its unit runs it."""
 
+import contextlib
+import http.client
 import json
 import re
+import socket as sockets
 import subprocess
 import sys
 import urllib.error
@@ -9,8 +12,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from guest import SERVICE, install, sh, show
+from guest import CONFIG, SERVICE, changed, install, sh, show
 from harness import PATIENCE
+from images import archive, busybox
 
 SETTINGS = Path("/etc/nscell/gateway.env")
 
@@ -85,3 +89,30 @@ def test_its_address_and_token_come_from_a_file_that_only_root_can_read():
     assert run_code("http://127.0.0.1:8081/0123456789abcdef") == "42\n"
     with pytest.raises(urllib.error.HTTPError, match="401"):
         run_code("http://127.0.0.1:8081")
+
+
+def test_it_serves_dockers_api_to_the_nscell_group():
+    socket = "/run/nscell-gateway/docker.sock"
+    SETTINGS.write_text(f"NSCELL_GATEWAY_DOCKER={socket}\n")
+    with changed(CONFIG, "tenants.default.system = true"):
+        SERVICE.result("reload")
+        sh("systemctl start nscell-gateway")
+        assert sh(f"stat -c '%a %G' {socket}").stdout == "660 nscell\n"
+
+        def ask(method, path, body=b""):
+            connection = http.client.HTTPConnection("docker")
+            connection.sock = sockets.socket(sockets.AF_UNIX)
+            connection.sock.connect(socket)
+            connection.request(method, path, body)
+            with contextlib.closing(connection), connection.getresponse() as answer:
+                assert answer.status < 300, answer.read()
+                return answer.read()
+
+        ask("POST", "/images/load", archive(Path("/tmp/image.tar"), [busybox()], ["busybox"]).read_bytes())
+        ask("POST", "/containers/create?name=it", json.dumps({"Image": "busybox", "Cmd": ["sh", "-c", "id; exit 3"]}))
+        ask("POST", "/containers/it/start")
+        assert json.loads(ask("POST", "/containers/it/wait"))["StatusCode"] == 3
+        assert b"uid=0" in ask("GET", "/containers/it/logs?stdout=1")
+        ask("DELETE", "/containers/it")
+        ask("DELETE", "/images/busybox")
+    SERVICE.result("reload")

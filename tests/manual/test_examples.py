@@ -75,6 +75,8 @@ def shell(daemon, folder, commands, offline=True):
 @each("sh")
 def test_commands(daemon, tmp_path, text):
     commands = [line for line in text.replace("\\\n", "").splitlines() if not NOT_RUN.search(line)]
+    if re.search("DOCKER_HOST|harbor run", text):
+        pytest.skip("it pulls from Docker Hub; tests/harnesses does the same with images of its own")
     if not any(re.match(r"(sudo )?nscell ", line) for line in commands):
         pytest.skip("none of its commands can run here")
     done = shell(daemon, tmp_path, commands, offline="env create" not in text)

@@ -66,7 +66,7 @@ def test_failures_name_their_cause(host, work):
     assert "not a sound tar archive" in send(work, b"x" * 2000, path="/task")["error"]["message"]
     assert "ends inside" in send(work, layer(entry("cut", bytes(9000)))[:2000], path="/task")["error"]["message"]
     with host.open(environment="work", limits={"disk_mb": 16}) as small, Session(host) as plain:
-        assert send(small, layer(entry("a", os.urandom(20 << 20))), path="/task")["error"]["code"] == "too_large"
+        assert send(small, layer(entry("big", os.urandom(20 << 20))), path="/task")["error"]["code"] == "too_large"
         assert "system session" in fetch(plain, path="/sandbox")["message"]
 
 

@@ -44,7 +44,7 @@ def test_deepagents():
 
 
 def test_inspect(tmp_path):
-    (tmp_path / "nscell.yaml").write_text(example("frameworks", "idle_timeout: "))
+    (tmp_path / "nscell.yaml").write_text(example("inspect", "idle_timeout: "))
     spec = SandboxEnvironmentSpec("nscell", str(tmp_path / "nscell.yaml"))
     assert tool_replies(spec, [("bash", {"command": "echo $TZ"})], tmp_path) == ["UTC\n"]
 

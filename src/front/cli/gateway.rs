@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH", env = "NSCELL_GATEWAY_DOCKER")]
     docker: Option<PathBuf>,
     /// A group that may use that socket, each member with containers and images of their own [default: only this user]
-    #[arg(long, value_name = "GROUP", env = "NSCELL_GATEWAY_DOCKER_GROUP", requires = "docker")]
+    #[arg(long, value_name = "GROUP", env = "NSCELL_GATEWAY_DOCKER_GROUP")]
     docker_group: Option<String>,
     /// The memory of a container that asks for no limit, in MiB, and at most the daemon's ceiling
     #[arg(long, value_name = "MIB", env = "NSCELL_GATEWAY_DOCKER_MEMORY_MB", default_value_t = 2048)]
