@@ -18,7 +18,7 @@ from rivals import HAS_SANDLOCK, PYTHON, bubblewrap, run_in_sandlock, run_proces
 from speed import report, take_turns
 from subject import Subject, frame
 
-SYMPY = "import sympy\nx = sympy.Symbol('x')\nprint(sympy.solve(x**2 - 3 * x + 2))"
+SYMPY = "from sympy import symbols, solve\nx = symbols('x')\nprint(solve(x**2 - 3))"
 SKLEARN = """\
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
@@ -37,7 +37,9 @@ PROGRAMS = {
 }
 ECHOES = {
     "cpp": "#include <iostream>\nint main() { int n; std::cin >> n; std::cout << n; }",
-    "java": "class Main { public static void main(String[] a) throws Exception { System.in.transferTo(System.out); } }",
+    "java": """class Main {
+        public static void main(String[] a) { System.out.println(new java.util.Scanner(System.in).nextInt()); }
+    }""",
     "javascript": "console.log(require('fs').readFileSync(0, 'utf8'))",
     "ruby": "puts gets",
 }
@@ -82,8 +84,10 @@ def main() -> None:
             report(title, "ms", take_turns(options.rounds, both, 0.1), "bubblewrap")
             print(f"  The daemon's first took {first:.0f} ms.")
         for language in ECHOES:
-            time_cases(daemon, language, "process")
-            both = {isolation: partial(time_cases, daemon, language, isolation) for isolation in ("process", "jail")}
+            kinds = ["interpreter"] * (language in ("java", "javascript")) + ["process", "jail"]
+            both = {isolation: partial(time_cases, daemon, language, isolation) for isolation in kinds}
+            # Compiles it.
+            take_turns(1, {isolation: both[isolation] for isolation in kinds[:-1]}, 0)
             report(f"100 cases of {language}", "ms", take_turns(3, both, 0.1), "jail")
 
 

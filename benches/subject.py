@@ -34,6 +34,31 @@ def receive(connection: socket.socket) -> Json:
     return result
 
 
+def connect(path: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(str(path))
+    return connection
+
+
+def run_all(requests: Iterable[bytes], connections: list[socket.socket]) -> float:
+    """Seconds until the last reply, with one request at a time on each connection. It closes them."""
+    pending, start = iter(requests), time.perf_counter()
+    with selectors.DefaultSelector() as selector:
+        for connection, first in zip(connections, pending, strict=False):
+            connection.sendall(first)
+            selector.register(connection, selectors.EVENT_READ, connection)
+        while selector.get_map():
+            for key, _ in selector.select():
+                receive(key.data)
+                if request := next(pending, None):
+                    key.data.sendall(request)
+                else:
+                    selector.unregister(key.data)
+    for connection in connections:
+        connection.close()
+    return time.perf_counter() - start
+
+
 class Subject:
     def __init__(self, binary: Path, folder: Path, config: str = "") -> None:
         folder.mkdir()
@@ -47,7 +72,7 @@ class Subject:
                 raise RuntimeError((folder / "log").read_text())
             time.sleep(0.05)
         time.sleep(0.05)
-        self.connection = self.connect()
+        self.connection = connect(self.socket)
 
     def __enter__(self) -> "Subject":
         return self
@@ -56,11 +81,6 @@ class Subject:
         self.connection.close()
         self.process.terminate()
         self.process.wait()
-
-    def connect(self) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(str(self.socket))
-        return connection
 
     def call(self, request: bytes) -> Json:
         self.connection.sendall(request)
@@ -76,27 +96,12 @@ class Subject:
 
     def run_all(self, requests: Iterable[bytes], clients: int) -> float:
         """Seconds for `clients` connections, one request at a time each, until the last jail is torn down."""
-        pending = iter(requests)
-        with selectors.DefaultSelector() as selector:
-            connections = [self.connect() for _ in range(clients)]
-            start = time.perf_counter()
-            for connection, first in zip(connections, pending, strict=False):
-                connection.sendall(first)
-                selector.register(connection, selectors.EVENT_READ, connection)
-            while selector.get_map():
-                for key, _ in selector.select():
-                    receive(key.data)
-                    if request := next(pending, None):
-                        key.data.sendall(request)
-                    else:
-                        selector.unregister(key.data)
+        start = time.perf_counter()
+        run_all(requests, [connect(self.socket) for _ in range(clients)])
         # A run's memory stays reserved until its jail is gone.
         while self.info()["load"]["memory_reserved_mb"]:
             time.sleep(0.001)
-        took = time.perf_counter() - start
-        for connection in connections:
-            connection.close()
-        return took
+        return time.perf_counter() - start
 
     def processes(self) -> dict[str, list[int]]:
         """The daemon's processes by role. Only meaningful while nothing runs."""

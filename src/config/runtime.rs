@@ -42,6 +42,7 @@ pub struct Definition {
     pub run: Vec<String>,
     /// Starts an interpreter for a session's cells, as `docs/interpreters.md` describes it. A Python needs none.
     pub interpreter: Vec<String>,
+    pub cases: CaseRunner,
     /// Whether the program's stack may grow to half of its memory.
     pub large_stack: bool,
     /// A program that fails with one of these on stderr has run out of memory.
@@ -67,6 +68,18 @@ pub struct Definition {
     pub card: Vec<String>,
     /// For Sabline: prints its static audit of `{source}`, as JSON.
     pub audit: Vec<String>,
+}
+
+/// A program that stays, and runs one case after another under `case_isolation: "interpreter"`. A Python needs none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CaseRunner {
+    /// In place of the runtime's `run`. [`Launch::Relayed`](crate::ipc::init::Launch::Relayed) says what it must do.
+    pub run: Vec<String>,
+    /// More arguments for the compiler.
+    pub compile: Vec<String>,
+    /// Code with one of these words could disturb later cases, so it gets a process for each.
+    pub unless: Vec<String>,
 }
 
 /// What differs in a run with an explicit budget.

@@ -82,7 +82,7 @@ impl<'a> Processes<'a> {
         fds: &[BorrowedFd],
     ) -> Result<Resident, LaunchError> {
         if let Launch::Relayed(_) = job.launch {
-            let (relay, done, theirs) = Relay::new().step("make a pipe")?;
+            let (relay, done, theirs) = Relay::new(!self.is_session()).step("make a pipe")?;
             let child = self.execute(job, &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
             return Ok(Resident {
                 pid: child.pid,

@@ -4,12 +4,14 @@
 //! What it prints between jobs is dropped. [`Launch::Relayed`](crate::ipc::init::Launch::Relayed) has its side.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
 use nix::unistd::pipe2;
+
+use crate::ipc::memory_file::memory_file;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// The most that a program can make a pipe hold.
@@ -19,6 +21,8 @@ pub struct Relay {
     /// For standard output, standard error and the report.
     outputs: [Pump; 3],
     cell: Pump,
+    /// The interpreter's standard input, if it runs test cases.
+    input: Option<File>,
 }
 
 /// Copies without ever waiting. An end is absent between jobs, and once it has closed.
@@ -35,8 +39,10 @@ fn set_flags(fd: impl AsFd, flags: OFlag) -> io::Result<()> {
 
 impl Relay {
     /// Also returns the pipe on which the interpreter says that a job is done, and all of its descriptors.
-    pub fn new() -> io::Result<(Self, File, Vec<OwnedFd>)> {
-        let mut theirs = vec![File::open("/dev/null")?.into()];
+    pub fn new(runs_cases: bool) -> io::Result<(Self, File, Vec<OwnedFd>)> {
+        let input = runs_cases.then(memory_file).transpose()?;
+        let mut theirs =
+            vec![input.as_ref().map_or_else(|| File::open("/dev/null"), File::try_clone)?.into()];
         let mut pipe = |we_read: bool| -> io::Result<File> {
             let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
             let (ours, other) = if we_read { (reader, writer) } else { (writer, reader) };
@@ -45,17 +51,27 @@ impl Relay {
         };
         let [stdout, stderr, cell, report, done] = [true, true, false, true, true].map(&mut pipe);
         let outputs = [stdout?, stderr?, report?].map(|from| Pump { from: Some(from), ..Pump::default() });
-        Ok((Self { outputs, cell: Pump { to: Some(cell?), ..Pump::default() } }, done?, theirs))
+        Ok((Self { outputs, cell: Pump { to: Some(cell?), ..Pump::default() }, input }, done?, theirs))
     }
 
-    /// `streams` are a job's: the three standard ones, the cell, and one for the report.
+    /// `streams` are a job's: the three standard ones, and unless it is a test case the cell and one for the report.
     pub fn attach(&mut self, streams: &[BorrowedFd]) -> io::Result<()> {
-        let [_, stdout, stderr, cell, report] = streams else { return Err(ErrorKind::InvalidInput.into()) };
-        for (pump, to) in self.outputs.iter_mut().zip([stdout, stderr, report]) {
+        let outputs = [1, 2, 4].into_iter().filter_map(|number| streams.get(number));
+        for (pump, to) in self.outputs.iter_mut().zip(outputs) {
             set_flags(to, OFlag::O_NONBLOCK)?;
             pump.to = Some(to.try_clone_to_owned()?.into());
         }
-        self.cell.from = Some(cell.try_clone_to_owned()?.into());
+        let own = |number: usize| streams.get(number).ok_or(ErrorKind::InvalidInput)?.try_clone_to_owned();
+        let Some(input) = &mut self.input else {
+            self.cell.from = Some(own(3)?.into());
+            return Ok(());
+        };
+        input.set_len(0)?;
+        input.rewind()?;
+        io::copy(&mut File::from(own(0)?), input)?;
+        input.rewind()?;
+        self.cell.unwritten = b"!".into();
+        self.cell.step();
         Ok(())
     }
 

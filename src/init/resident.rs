@@ -58,10 +58,11 @@ impl Resident {
         let mut reply = [0; 5];
         let length = match &mut self.link {
             Link::Channel(channel) => channel.receive_bytes(&mut reply).ok()?.0,
-            Link::Pipes { done, .. } => {
-                let heard = done.read(&mut reply).is_ok_and(|length| length > 0);
-                return heard.then_some(Reply { goes_on: true, status: None });
-            }
+            Link::Pipes { done, .. } => match done.read(&mut reply).ok()? {
+                0 => return None,
+                5 => 5,
+                _ => return Some(Reply { goes_on: true, status: None }),
+            },
         };
         let [goes_on, status @ ..] = reply;
         let status = (length == 5).then(|| ExitStatus::from_raw(i32::from_ne_bytes(status)));

@@ -144,6 +144,9 @@ pub enum Launch {
     Resident(Exec),
     /// The same for an interpreter that has only pipes. It reads each cell from descriptor 3, writes its output to 1 and
     /// 2 and its report to 4, and then one byte to 5.
+    ///
+    /// A job without a cell is a test case. One byte on descriptor 3 says that its input is in the file at descriptor 0.
+    /// The reply on 5 is then as a Python's, with the wait status.
     Relayed(Exec),
 }
 

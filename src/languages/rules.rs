@@ -61,6 +61,8 @@ pub struct Reading {
     pub needs_prepare: bool,
     /// Whether the runtime's `quick_start` leaves the program's meaning as it is.
     pub can_start_quickly: bool,
+    /// Whether the runtime's runner of cases would run it as a process of its own does.
+    pub suits_case_runner: bool,
     /// How many of the runtime's `preload` modules the code should find loaded.
     pub preload: usize,
     /// And which of [our own sets](super::python::sets).
@@ -96,9 +98,12 @@ impl Source<'_> {
         let is_source =
             |ending: &str| Some(ending) == own_ending || extensions.iter().any(|known| known == ending);
         let wanted = prepare_for.is_empty() || prepare_for.iter().any(|word| self.code.contains(word));
+        let sources: Vec<_> = self.paths(is_source).cloned().collect();
+        let could_disturb = self.definition.cases.unless.iter().any(|word| self.code.contains(word));
         let mut reading = Reading {
             file_name: source.clone(),
-            sources: self.paths(is_source).cloned().collect(),
+            suits_case_runner: sources.is_empty() && !could_disturb,
+            sources,
             needs_prepare: !prepare.is_empty() && wanted,
             can_start_quickly: !quick_start_unless.iter().any(|word| self.code.contains(word)),
             ..Reading::default()

@@ -74,6 +74,9 @@ pub fn merge(name: &str, own: Option<&Table>) -> Result<Definition, Problem> {
     if own.is_some_and(|own| own.contains_key("compile") || own.contains_key("source")) {
         table.remove("sample");
     }
+    if own.is_some_and(|own| ["compile", "run", "source"].iter().any(|key| own.contains_key(*key))) {
+        table.remove("cases");
+    }
     for (key, value) in own.into_iter().flatten() {
         match (table.get_mut(key), value) {
             (Some(Value::Table(inherited)), Value::Table(own)) => inherited.extend(own.clone()),
@@ -102,6 +105,7 @@ pub fn check(name: &str, definition: &Definition, ceilings: &Bounds) -> Result<(
         ("compile", compile),
         ("run", run),
         ("interpreter", interpreter),
+        ("cases", &definition.cases.run),
         ("version", version),
         ("prepare", prepare),
     ] {

@@ -19,6 +19,8 @@ impl Rules for Java {
         if let Some(class) = public {
             reading.file_name = format!("{class}.java");
         }
+        reading.suits_case_runner &=
+            pattern!(r"\bpublic\s+static\s+void\s+main\s*\(\s*(?:final|String)").is_match(source.code);
         let jars = source.paths(|ending| ending == "jar").map(|jar| format!("{WORKSPACE}/{jar}"));
         let tuples = source.code.contains("org.javatuples").then(|| JAVATUPLES.to_owned());
         let classpath: Vec<String> = [WORKSPACE.to_owned()].into_iter().chain(jars).chain(tuples).collect();

@@ -12,6 +12,8 @@ impl Rules for Javascript {
     fn read(&self, source: &Source, reading: &mut Reading) {
         if is_es_module(source.code) {
             reading.file_name = "main.mjs".into();
+            // Node never frees such a module, or what it holds.
+            reading.suits_case_runner = false;
         }
     }
 }

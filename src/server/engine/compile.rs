@@ -87,8 +87,11 @@ async fn compile_or_find(
         Tool::new(engine, runtime, plan.bounds.compile_ms, Some(plan)),
         plan.request.optimize != Some(false),
     );
-    let argv =
-        tool.variables(optimize).starting_quickly(plan.starts_quickly()).expand(&runtime.definition.compile);
+    let variables = tool.variables(optimize).starting_quickly(plan.starts_quickly());
+    let mut argv = variables.expand(&runtime.definition.compile);
+    if plan.style.has_case_runner {
+        argv.extend(variables.expand(&runtime.definition.cases.compile));
+    }
     let key = key(plan, runtime, &argv, &tool.bounds, &caller.peer.owner());
     let (entry, mut cached) = (engine.builds.entry(key), true);
     let compile = || async {

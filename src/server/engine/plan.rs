@@ -48,6 +48,8 @@ pub struct Style {
     pub task: Option<String>,
     /// Whether that stays for one job after another.
     pub resident: bool,
+    /// For other languages: whether the runtime's runner of cases takes its place, and stays.
+    pub has_case_runner: bool,
 }
 
 impl Plan<'_> {

@@ -11,7 +11,7 @@ use super::facts::Facts;
 use super::job::{Job, Stream};
 use super::judge::{self, Halt, Policy, Role};
 use super::place::Place;
-use super::plan::Plan;
+use super::plan::{Plan, Style};
 use super::switchboard::Tools;
 use super::{prepare, warmth};
 use crate::config::budget::Budget;
@@ -93,8 +93,13 @@ impl<'a> Program<'a> {
         let kept = |name| Stream::Kept(bounds.output_bytes, request.stream.then_some(name));
         let pause = Duration::from_millis(config.ceilings().wall_ms);
         let tools = Tools { names: &request.tools, max_calls: request.max_tool_calls, pause };
+        let launch = match self.plan.style {
+            Style { has_case_runner: true, .. } => Launch::Relayed,
+            Style { resident: true, .. } => Launch::Resident,
+            _ => Launch::Exec,
+        };
         Ok(Job {
-            launch: if self.plan.style.resident { Launch::Resident } else { Launch::Exec }(self.exec.clone()),
+            launch: launch(self.exec.clone()),
             own_files: None,
             keep: self.plan.style.keep,
             total: None,
@@ -194,7 +199,12 @@ pub fn command(plan: &Plan, source_path: &str, buffered: bool) -> Exec {
             Variables::new(runtime, &plan.bounds).with_reading(&plan.reading).with("source", source_path);
         variables = allow.into_iter().fold(variables, |variables, allow| variables.with("allow", allow));
         variables = variables.starting_quickly(plan.starts_quickly());
-        argv = variables.expand(&runtime.definition.run);
+        let definition = &runtime.definition;
+        argv = variables.expand(if plan.style.has_case_runner {
+            &definition.cases.run
+        } else {
+            &definition.run
+        });
     }
     argv.extend(request.args.iter().cloned());
     let shared =

@@ -108,7 +108,8 @@ impl Bench {
         let mut tests_plan = validate::plan(engine, for_tests.clone(), None)?;
         plan.style = Style { task: Some(testing::SOLUTION_TASK.into()), ..Style::default() };
         let task = Some(testing::APART_TASK.into());
-        tests_plan.style = Style { task, keep: Keep::IfUnchanged, resident: true, buffered: true };
+        tests_plan.style =
+            Style { task, keep: Keep::IfUnchanged, resident: true, buffered: true, ..Style::default() };
 
         let solution = Program::new(engine, &plan, caller).await?;
         let tests = Program::new(engine, &tests_plan, caller).await.map_err(|halt| match halt {

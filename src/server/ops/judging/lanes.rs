@@ -32,13 +32,13 @@ const TIME_SLICE: Duration = Duration::from_millis(50);
 
 pub async fn run_cases(
     engine: &Arc<Engine>,
-    mut request: RunRequest,
+    request: RunRequest,
     cases: &Cases,
     caller: &Caller,
 ) -> Result<RunResult, Halt> {
-    let (checker, interactor) = (request.checker.take(), request.interactor.take());
     let mut plan = validate::plan(engine, request, None)?;
     plan.style = style(&plan, plan.request.case_isolation.unwrap_or_default(), Keep::IfUnchanged)?;
+    let (checker, interactor) = (plan.request.checker.take(), plan.request.interactor.take());
     let appoint =
         |duty, given: Option<_>| given.map(|given| Appointment::new(engine, duty, given, &plan)).transpose();
     let appointed = [appoint(Duty::Checker, checker)?, appoint(Duty::Interactor, interactor)?];

@@ -99,10 +99,17 @@ pub fn is_python(plan: &Plan) -> bool {
 pub fn style(plan: &Plan, isolation: CaseIsolation, keep: Keep) -> Result<Style, ErrorReply> {
     let (function, python) = (plan.request.function.as_deref(), is_python(plan));
     require(python || function.is_none(), "function is for Python")?;
-    require(
-        python || isolation != CaseIsolation::Interpreter,
-        "case_isolation \"interpreter\" is for Python; \"process\" is for any language",
-    )?;
+    if isolation == CaseIsolation::Interpreter && !python {
+        require(
+            plan.runtime.is_some_and(|runtime| !runtime.definition.cases.run.is_empty()),
+            "case_isolation \"interpreter\" is for Python, Java and JavaScript; \"process\" is for any language",
+        )?;
+        // A runner has no input but files, and a budget would be charged with what it does.
+        let has_case_runner =
+            plan.reading.suits_case_runner && plan.budget.is_none() && plan.request.interactor.is_none();
+        let keep = if has_case_runner { Keep::AsItIs } else { keep };
+        return Ok(Style { buffered: true, keep, has_case_runner, ..Style::default() });
+    }
     let (keep, task) = match isolation {
         CaseIsolation::Interpreter => (Keep::AsItIs, Some(task::cases(false, function))),
         CaseIsolation::Process if !python => (keep, None),
@@ -110,5 +117,5 @@ pub fn style(plan: &Plan, isolation: CaseIsolation, keep: Keep) -> Result<Style,
         CaseIsolation::Process if plan.budget.is_none() => (keep, Some(task::cases(true, function))),
         _ => (Keep::No, function.map(|_| task::cases(false, function))),
     };
-    Ok(Style { buffered: true, keep, resident: task.is_some(), task })
+    Ok(Style { buffered: true, keep, resident: task.is_some(), task, has_case_runner: false })
 }
