@@ -72,14 +72,8 @@ impl Sample<'_> {
     /// Defines `nscell_load(names)`, which runs it as under human-eval: no input, and its output dropped.
     /// The prelude never supplies the names that are `asked_for`.
     pub fn loader(&self, asked_for: &[&str]) -> String {
-        let [mut prelude, mut code] = [self.prelude, self.code].map(literal);
+        let [prelude, code] = [self.prelude, self.code].map(literal);
         let hide = if self.hides_packages { HIDE_PACKAGES } else { "" };
-        if self.hides_packages {
-            // What a zygote has loaded cannot be hidden, so the daemon must see no import.
-            for source in [&mut prelude, &mut code] {
-                *source = source.replace("import", r"\x69mport").replace("from", r"\x66rom");
-            }
-        }
         let asked_for: String = asked_for.iter().map(|name| literal(name) + ",").collect();
         format!(
             r#"def nscell_load(names, exec=exec, compile=compile):

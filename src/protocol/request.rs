@@ -106,6 +106,12 @@ pub struct RunRequest {
     /// `false` forces a freshly executed interpreter.
     #[serde(skip_serializing_if = "is_default")]
     pub warm: Option<bool>,
+    /// `false` gives a warm Python no package that was imported ahead.
+    #[serde(skip_serializing_if = "is_default")]
+    pub preload: Option<bool>,
+    /// Among one connection's waiting runs, those of the group that has used the least time go first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub group: Option<String>,
     /// MiB that the program's stack may grow to, within `memory_mb`. Absent: the runtime's usual limit.
     #[serde(skip_serializing_if = "is_default")]
     pub stack_mb: Option<u64>,

@@ -1,73 +1,95 @@
 //! The imports that Python source declares, and lists of blocked and allowed ones. This is guidance for whoever
 //! wrote the code, and no security decision: `__import__` gets past it.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 
-use regex::Regex;
+use regex::Captures;
 
 use crate::languages::scan::pattern;
 use crate::protocol::ImportLists;
 
-/// No file could hold a module with a longer name.
-const MAX_MODULE_BYTES: usize = 1024;
+/// These bound the memory that reading a program takes. One with more names gets no package imported ahead.
+pub const MAX_NAMES: usize = 10_000;
+pub const MAX_MODULE_BYTES: usize = 128;
 
-/// Text and comments, so that they can be passed over; a continued line; then words and single signs. Text may lack
-/// its closing mark, or every opening mark without one would start a search to the end.
-fn token() -> &'static Regex {
-    pattern!(concat!(
-        r#"(?s)#[^\r\n]*|"""(?:\\.|[^\\])*?(?:"""|\\?\z)|'''(?:\\.|[^\\])*?(?:'''|\\?\z)"#,
-        r#"|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|\\\r?\n|\w+|[\r\n]|\S"#
-    ))
+/// One name of an import statement. Statements in text count too, since programs execute text.
+pub struct Import<'a> {
+    pub module: &'a str,
+    /// What `from` takes from the module.
+    pub taken: Option<&'a str>,
+    pub alias: Option<&'a str>,
+    pub position: usize,
+    /// Otherwise it may run later than what follows it.
+    pub is_at_top: bool,
 }
 
-/// A module, and the names taken from it with `from`.
-struct Import<'a> {
-    module: String,
-    names: Vec<&'a str>,
-}
+impl<'a> Import<'a> {
+    pub fn package(&self) -> &'a str {
+        self.module.split('.').next().unwrap_or_default()
+    }
 
-fn scan(code: &str) -> Vec<Import<'_>> {
-    let tokens = token().find_iter(code).map(|token| token.as_str());
-    let mut tokens = tokens.filter(|token| !token.starts_with(['#', '\\'])).peekable();
-    let is_word = |token: &str| token.starts_with(|c: char| c.is_alphabetic() || c == '_');
-    let (mut imports, mut from) = (Vec::new(), None::<String>);
-    while let Some(token) = tokens.next() {
-        match (token, &mut from) {
-            ("from", _) => from = Some(String::new()),
-            ("import", _) => {
-                let bracketed = tokens.next_if_eq(&"(").is_some();
-                let in_list = |token: &&str| {
-                    is_word(token)
-                        || [".", ","].contains(token)
-                        || (bracketed && ["\n", "\r"].contains(token))
-                };
-                let list: Vec<&str> = std::iter::from_fn(|| tokens.next_if(in_list))
-                    .filter(|token| !token.trim().is_empty())
-                    .collect();
-                let items = list
-                    .split(|token| *token == ",")
-                    .filter_map(|item| item.split(|token| *token == "as").next());
-                match from.take() {
-                    Some(module) => {
-                        imports.push(Import { module, names: items.flatten().copied().collect() })
-                    }
-                    None => {
-                        imports.extend(items.map(|item| Import { module: item.concat(), names: Vec::new() }))
-                    }
-                }
-            }
-            (_, Some(module)) if is_word(token) || token == "." => module.push_str(token),
-            // It was `yield from` or `raise ... from`.
-            _ => from = None,
+    /// The module that it may load, beside that module's packages.
+    pub fn target(&self) -> String {
+        self.taken.map_or(self.module.into(), |name| format!("{}.{name}", self.module))
+    }
+
+    /// The name that it binds, and what that stands for.
+    pub fn binding(&self) -> (&'a str, String) {
+        match self.alias.or(self.taken) {
+            Some(name) => (name, self.target()),
+            None => (self.package(), self.package().into()),
         }
     }
-    imports.retain(|import| is_word(&import.module) && import.module.len() <= MAX_MODULE_BYTES);
+}
+
+pub fn scan(code: &str) -> Vec<Import<'_>> {
+    let statement = pattern!(concat!(
+        r#"(?m)(^|[;:]|""")([ \t]*)"#,
+        r"(?:import[ \t]+([^\n;#]+)|from[ \t]+([^\s.][^\s]*)[ \t]+import[ \t]*(\([^()]*|[^\n;#]*))"
+    ));
+    let mut imports = Vec::new();
+    let mut line_is_at_top = (0, true);
+    for found in statement.captures_iter(code) {
+        let text = |group| found.get(group).map_or("", |part| part.as_str());
+        let mut position = found.get(0).map_or(0, |all| all.start());
+        let is_at_top = match text(1) {
+            ";" => line_is_at_top.1 && line_is_at_top.0 == position,
+            ":" => false,
+            _ => text(2).is_empty(),
+        };
+        line_is_at_top = (found.get(0).map_or(0, |all| all.end()), is_at_top);
+        let from = found.get(4).map(|module| module.as_str());
+        for item in text(if from.is_some() { 5 } else { 3 }).split([',', '(']) {
+            if imports.len() == MAX_NAMES {
+                return imports;
+            }
+            let mut words = item.split_whitespace();
+            let name = words.next().and_then(|word| word.split(['"', '\'']).next()).unwrap_or_default();
+            let (module, taken) = from.map_or((name, None), |module| (module, Some(name)));
+            if !name.is_empty() && module.len() + name.len() <= MAX_MODULE_BYTES {
+                imports.push(Import { module, taken, alias: words.nth(1), position, is_at_top });
+            }
+            position += item.len();
+        }
+    }
     imports
+}
+
+/// `code` without its comments and text, with continued lines joined and each line ended by LF.
+///
+/// Text may lack its closing mark, or every opening mark without one would start a search to the end.
+fn statements(code: &str) -> Cow<'_, str> {
+    let noise = pattern!(concat!(
+        r#"(?s)#[^\r\n]*|"""(?:\\.|[^\\])*?(?:"""|\\?\z)|'''(?:\\.|[^\\])*?(?:'''|\\?\z)"#,
+        r#"|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|\\\r?\n|\r\n?|[\u{feff}\f]"#
+    ));
+    noise.replace_all(code, |found: &Captures| if found[0].starts_with('\r') { "\n" } else { " " })
 }
 
 /// The modules that `code` imports by absolute name, wherever the statement stands.
 pub fn declared(code: &str) -> BTreeSet<String> {
-    scan(code).into_iter().map(|import| import.module).collect()
+    scan(&statements(code)).iter().map(|import| import.module.into()).collect()
 }
 
 /// Whether `module`, or a package that it is in, is listed.
@@ -81,18 +103,16 @@ pub fn first_offence(lists: &ImportLists, code: &str, given: &HashSet<&str>) -> 
         list.iter().map(String::as_str).collect()
     }
     let (blocked, allowed) = (set(&lists.blocked), lists.allowed.as_deref().map(set));
-    scan(code).into_iter().find_map(|Import { module, names }| {
-        let top = module.split('.').next().unwrap_or_default();
+    scan(&statements(code)).iter().find_map(|import| {
         // A name that is taken from a package may be a module itself.
-        let mut inner = names.iter().map(|name| format!("{module}.{name}"));
-        let unlisted = allowed.as_ref().is_some_and(|allowed| {
-            let each_listed = !names.is_empty() && inner.clone().all(|name| allowed.contains(&*name));
-            !(among(allowed, &module) || each_listed || top == "__future__" || given.contains(top))
+        let (target, package) = (import.target(), import.package());
+        let is_unlisted = allowed.as_ref().is_some_and(|allowed| {
+            !(among(allowed, &target) || package == "__future__" || given.contains(package))
         });
-        if unlisted || among(&blocked, &module) {
-            return Some(module.clone());
+        if is_unlisted || among(&blocked, import.module) {
+            return Some(import.module.into());
         }
-        inner.find(|name| blocked.contains(name.as_str()))
+        blocked.contains(target.as_str()).then_some(target)
     })
 }
 

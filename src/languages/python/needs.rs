@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::imports::{self, Import, MAX_MODULE_BYTES, MAX_NAMES};
 use crate::languages::scan::pattern;
 use crate::protocol::RunRequest;
 
@@ -28,9 +29,6 @@ const READ_IN_C: &[&str] = &[
 ];
 /// Our own variables, which no package reads.
 const OURS: &str = "NSCELL_";
-/// These bound the memory that reading a program takes. One with more names gets no package imported ahead.
-const MAX_NAMES: usize = 10_000;
-const MAX_MODULE_BYTES: usize = 128;
 
 /// What a zygote has told of itself, as `start_up.py` writes it.
 #[derive(Clone, Copy)]
@@ -63,69 +61,6 @@ fn too_late(name: &str) -> String {
     format!("the request sets {name:.64}, which is read only at start-up")
 }
 
-/// One name of an import statement. Statements in text count too, since programs execute text.
-pub struct Import<'a> {
-    module: &'a str,
-    /// What `from` takes from the module.
-    taken: Option<&'a str>,
-    alias: Option<&'a str>,
-    position: usize,
-    /// Otherwise it may run later than what follows it.
-    is_at_top: bool,
-}
-
-impl<'a> Import<'a> {
-    pub fn package(&self) -> &'a str {
-        self.module.split('.').next().unwrap_or_default()
-    }
-
-    /// The module that it may load, beside that module's packages.
-    fn target(&self) -> String {
-        self.taken.map_or(self.module.into(), |name| format!("{}.{name}", self.module))
-    }
-
-    /// The name that it binds, and what that stands for.
-    fn binding(&self) -> (&'a str, String) {
-        match self.alias.or(self.taken) {
-            Some(name) => (name, self.target()),
-            None => (self.package(), self.package().into()),
-        }
-    }
-}
-
-pub fn imports(code: &str) -> Vec<Import<'_>> {
-    let statement = pattern!(concat!(
-        r#"(?m)(^|[;:]|""")([ \t]*)"#,
-        r"(?:import[ \t]+([^\n;#]+)|from[ \t]+([^\s.][^\s]*)[ \t]+import[ \t]*(\([^()]*|[^\n;#]*))"
-    ));
-    let mut imports = Vec::new();
-    let mut line_is_at_top = (0, true);
-    for found in statement.captures_iter(code) {
-        let text = |group| found.get(group).map_or("", |part| part.as_str());
-        let mut position = found.get(0).map_or(0, |all| all.start());
-        let is_at_top = match text(1) {
-            ";" => line_is_at_top.1 && line_is_at_top.0 == position,
-            ":" => false,
-            _ => text(2).is_empty(),
-        };
-        line_is_at_top = (found.get(0).map_or(0, |all| all.end()), is_at_top);
-        let from = found.get(4).map(|module| module.as_str());
-        for item in text(if from.is_some() { 5 } else { 3 }).split([',', '(']) {
-            if imports.len() == MAX_NAMES {
-                return imports;
-            }
-            let mut words = item.split_whitespace();
-            let name = words.next().and_then(|word| word.split(['"', '\'']).next()).unwrap_or_default();
-            let (module, taken) = from.map_or((name, None), |module| (module, Some(name)));
-            if !name.is_empty() && module.len() + name.len() <= MAX_MODULE_BYTES {
-                imports.push(Import { module, taken, alias: words.nth(1), position, is_at_top });
-            }
-            position += item.len();
-        }
-    }
-    imports
-}
-
 /// What a program asks of the interpreter that it is forked from.
 pub struct Needs<'a> {
     env: &'a BTreeMap<String, String>,
@@ -146,7 +81,7 @@ pub struct Needs<'a> {
 impl<'a> Needs<'a> {
     pub fn of(request: &'a RunRequest) -> Self {
         let code = request.code.as_deref().unwrap_or_default();
-        let imports = imports(code);
+        let imports = imports::scan(code);
         let mut needs = Self {
             env: &request.env,
             imported_by_files: HashSet::new(),
@@ -164,7 +99,7 @@ impl<'a> Needs<'a> {
                 break;
             }
             let text = String::from_utf8_lossy(data);
-            let imports = self::imports(&text);
+            let imports = imports::scan(&text);
             needs.changes_settings |= changes_settings(&text);
             needs.steers_imports = steers_imports(&text).map(|_| 0).or(needs.steers_imports);
             needs.assumed.extend(assumed(&text, &imports));

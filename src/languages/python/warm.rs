@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::{needs, sets};
+use super::{imports, needs, sets};
 use crate::config::roots::ZYGOTE_STACK_BYTES;
 use crate::config::runtime::{Definition, Kind};
 use crate::ipc::layout::SUPPORT;
@@ -64,7 +64,7 @@ pub fn needs_cold_start(request: &RunRequest) -> Option<String> {
 /// How many of the runtime's `preload` modules the code should find loaded, and which of our sets.
 pub fn wanted(source: &Source) -> (usize, Option<usize>) {
     let code = source.code;
-    let imported: HashSet<&str> = needs::imports(code).iter().map(needs::Import::package).collect();
+    let imported: HashSet<&str> = imports::scan(code).iter().map(imports::Import::package).collect();
     let count = preload_count(&source.definition.preload, &imported, code);
     (count, sets::choose(&imported, count > 0))
 }

@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::{Backlog, Unsent};
+use super::group::{Group, Groups};
 use super::intake::Ticket;
 use super::reply::{Frame, Reply};
 use super::tenant::{Owner, Tenant};
@@ -27,6 +28,7 @@ pub struct Peer {
     pub acts_for: OnceLock<(Arc<str>, bool)>,
     /// Tells connections apart.
     pub serial: u64,
+    pub groups: Groups,
     /// What this client has yet to read.
     pub unsent: Arc<Backlog>,
     /// What all clients have.
@@ -55,6 +57,7 @@ impl Peer {
                 pid,
                 acts_for: OnceLock::new(),
                 serial: next_serial(),
+                groups: Groups::default(),
                 unsent,
                 everyones,
                 outgoing,
@@ -128,6 +131,7 @@ pub struct Caller {
     pub id: Value,
     /// Earlier requests go first, at each of their stages.
     pub serial: u64,
+    pub group: OnceLock<Arc<Group>>,
     pub cancel: CancellationToken,
     /// Counts a reply that is still being made.
     coming: Mutex<Option<[Unsent; 2]>>,
@@ -137,8 +141,8 @@ pub struct Caller {
 
 impl Caller {
     pub fn new(peer: Arc<Peer>, tenant: Tenant, id: Value, cancel: CancellationToken) -> Self {
-        let (coming, inputs, answers) = Default::default();
-        Self { peer, tenant, id, serial: next_serial(), cancel, coming, inputs, answers }
+        let (group, coming, inputs, answers) = Default::default();
+        Self { peer, tenant, id, serial: next_serial(), group, cancel, coming, inputs, answers }
     }
 
     /// For work that the daemon does by itself.

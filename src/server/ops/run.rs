@@ -7,6 +7,7 @@ use super::sessions::Sessions;
 use super::test_sets::TestSets;
 use super::{budget, installers, tenants, validate};
 use crate::protocol::{ErrorCode, ErrorReply, RunRequest, RunResult};
+use crate::server::clients::group;
 use crate::server::clients::peer::Caller;
 use crate::server::egress::Grants;
 use crate::server::engine::context::Engine;
@@ -20,6 +21,10 @@ pub async fn run(
     request: RunRequest,
     caller: &Caller,
 ) -> Result<RunResult, ErrorReply> {
+    if let Some(name) = &request.group {
+        validate::at_most(name.len(), group::MAX_NAME_BYTES, "bytes in group")?;
+        caller.group.get_or_init(|| caller.peer.groups.find(name));
+    }
     let environment = validate::environment(engine, request.environment.as_deref()).unwrap_or_default();
     let known =
         |language| engine.catalog.find_in(environment, language).map_or("unknown", |runtime| &runtime.name);

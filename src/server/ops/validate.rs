@@ -143,6 +143,10 @@ pub fn plan_in<'a>(
         heavy(size * SCAN_COST, || source.read(runtime.rules()))
     };
     let mut reading = runtime.zip(request.code.as_deref()).map(read).unwrap_or_default();
+    if request.preload == Some(false) {
+        reading.preload = 0;
+        reading.set = None;
+    }
     if request.rename_code && reading.make_way_for(&request.files) {
         // A zygote has its script's name from its start.
         request.warm = Some(false);

@@ -1,8 +1,10 @@
-//! Whose turn it is: client processes take turns, then their connections, and then the oldest request goes first.
+//! Whose turn it is: client processes take turns, then their connections, and then the oldest request goes first, or
+//! the one whose [group](Group) has used the least time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use crate::server::clients::group::Group;
 use crate::server::clients::peer::{Caller, Peer};
 
 /// Orders waiters by request, then by arrival.
@@ -16,7 +18,19 @@ pub struct Queue<T> {
 
 struct Line<T> {
     peer: Arc<Peer>,
-    waiters: BTreeMap<Key, T>,
+    waiters: BTreeMap<Key, (Option<Arc<Group>>, T)>,
+}
+
+impl<T> Line<T> {
+    fn next(&self) -> Option<(Key, &T)> {
+        let oldest = self.waiters.first_key_value().filter(|_| !self.peer.is_behind())?;
+        let used = |group: &Option<Arc<Group>>| group.as_deref().map(Group::use_after_next);
+        let (key, (_, waiter)) = match oldest {
+            (_, (None, _)) => oldest,
+            _ => self.waiters.iter().min_by_key(|(_, (group, _))| used(group))?,
+        };
+        Some((*key, waiter))
+    }
 }
 
 /// What to do with the waiter whose turn it is.
@@ -51,7 +65,9 @@ impl<T> Queue<T> {
         let new = Line { peer: peer.clone(), waiters: BTreeMap::new() };
         self.arrivals += 1;
         let key = (caller.serial, self.arrivals);
-        find_or_add(lines, |line| line.peer.serial == peer.serial, new).waiters.insert(key, waiter);
+        find_or_add(lines, |line| line.peer.serial == peer.serial, new)
+            .waiters
+            .insert(key, (caller.group.get().cloned(), waiter));
         key
     }
 
@@ -59,7 +75,7 @@ impl<T> Queue<T> {
         let mut found = None;
         self.processes.retain_mut(|lines| {
             lines.retain_mut(|line| {
-                found = line.waiters.remove(&key).or(found.take());
+                found = line.waiters.remove(&key).map(|(_, waiter)| waiter).or(found.take());
                 !line.waiters.is_empty()
             });
             !lines.is_empty()
@@ -78,9 +94,8 @@ impl<T> Queue<T> {
             let mut found = None;
             for _ in 0..lines.len() {
                 let mut line = lines.pop_front()?;
-                let first = line.waiters.first_entry().filter(|_| !line.peer.is_behind());
-                match first.map(|first| (choose(first.get()), first)) {
-                    Some((Choice::Take, first)) => found = Some(first.remove()),
+                match line.next().map(|(key, waiter)| (choose(waiter), key)) {
+                    Some((Choice::Take, key)) => found = line.waiters.remove(&key).map(|(_, waiter)| waiter),
                     Some((Choice::Hold, _)) => {
                         lines.push_front(line);
                         self.processes.push_front(lines);

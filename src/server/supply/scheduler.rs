@@ -17,6 +17,7 @@ use super::queue::{Choice, Key};
 use super::rivals::Rivals;
 use crate::protocol::{Load, TenantLoad};
 use crate::server::clients::backlog::Backlog;
+use crate::server::clients::group::{Group, Timer};
 use crate::server::clients::peer::Caller;
 use crate::server::clients::tenant::Tenant;
 use crate::server::util::lock;
@@ -69,6 +70,7 @@ struct State {
 
 struct Waiter {
     tenant: Tenant,
+    group: Option<Arc<Group>>,
     need: Need,
     /// In `all`, or else in `spare`.
     key: Key,
@@ -106,6 +108,7 @@ pub struct Turn {
     tenant: Tenant,
     /// A bit for each job that computes. They share one slot.
     computing: AtomicU8,
+    timer: Option<Timer>,
 }
 
 /// Memory promised to jails, until they are gone.
@@ -175,15 +178,26 @@ impl Scheduler {
 
     /// A turn at once, for the daemon's own short errands.
     pub fn jump_queue(&'static self) -> Admission {
-        self.grant(&mut lock(&self.state), Tenant::internal(), Need::default())
+        self.grant(&mut lock(&self.state), Tenant::internal(), None, Need::default())
     }
 
-    fn grant(&'static self, state: &mut State, tenant: Tenant, need: Need) -> Admission {
+    fn grant(
+        &'static self,
+        state: &mut State,
+        tenant: Tenant,
+        group: Option<Arc<Group>>,
+        need: Need,
+    ) -> Admission {
         state.computing += 1;
         state.reserved_mb += need.reserved_mb();
         state.account(&tenant).start(need.memory_mb);
         Admission {
-            turn: Turn { scheduler: self, tenant: tenant.clone(), computing: 1.into() },
+            turn: Turn {
+                scheduler: self,
+                tenant: tenant.clone(),
+                computing: 1.into(),
+                timer: group.map(Group::start),
+            },
             memory: Reservation { scheduler: self, tenant, need, session: false },
         }
     }
@@ -205,7 +219,7 @@ impl Scheduler {
             };
             let Some(ticket) = state.next(free) else { break };
             let Some(waiter) = state.withdraw(ticket, false) else { break };
-            granted.push((waiter.wake, self.grant(&mut state, waiter.tenant, waiter.need)));
+            granted.push((waiter.wake, self.grant(&mut state, waiter.tenant, waiter.group, waiter.need)));
         }
         state.accounts.retain(|_, account| !account.is_unused());
         if !state.waiters.is_empty() {
@@ -295,7 +309,10 @@ impl State {
         (account.rules, account.waiting) = (tenant.rules.clone(), account.waiting + 1);
         let in_housed = (need.reserved_mb() == 0 && !need.spare).then(|| account.housed.push(caller, ticket));
         let key = if need.spare { &mut account.spare } else { &mut account.all }.push(caller, ticket);
-        self.waiters.insert(ticket, Waiter { tenant, need, key, in_housed, wake });
+        self.waiters.insert(
+            ticket,
+            Waiter { tenant, group: caller.group.get().cloned(), need, key, in_housed, wake },
+        );
         ticket
     }
 
@@ -375,6 +392,8 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        // Its time must count before the next run is chosen.
+        self.timer = None;
         self.scheduler.change(|state| {
             state.account(&self.tenant).running -= 1;
             if *self.computing.get_mut() != 0 {

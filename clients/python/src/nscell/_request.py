@@ -87,6 +87,7 @@ class RunOptions(TypedDict, total=False):
     stop_on_failure: bool | None
     optimize: bool | None
     warm: bool | None
+    preload: bool | None
     stack_mb: int | None
     rename_code: bool | None
     tools: Tools | None

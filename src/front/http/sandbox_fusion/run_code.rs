@@ -1,9 +1,9 @@
 //! `/run_code`: one program.
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use axum::Extension;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use serde_json::{Value, json};
@@ -11,7 +11,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::fields::{Fetch, files, lower, milliseconds};
 use super::reply::{CommandResult, FINISHED, TIMED_OUT, remarks, respond, seconds, unprocessable};
-use super::turns::Turns;
 use crate::client::Error;
 use crate::front::http::body;
 use crate::front::http::gateway::{Gateway, Shared};
@@ -23,11 +22,7 @@ const QUEUE_TIME: Duration = Duration::from_secs(8);
 /// Callers compare the whole output, so it is cut late.
 const OUTPUT_BYTES: u64 = 16 << 20;
 
-pub async fn run_code(
-    State(gateway): Shared,
-    Extension(turns): Extension<Arc<Turns>>,
-    request: Request,
-) -> Response {
+pub async fn run_code(State(gateway): Shared, request: Request) -> Response {
     let arrived = Instant::now();
     let answer = async {
         let (fields, _share) = body::read(&gateway, request).await?;
@@ -36,7 +31,7 @@ pub async fn run_code(
         let asked_ms = request.limits.wall_ms.unwrap_or(0) + request.limits.compile_ms.unwrap_or(0);
         let deadline = arrived + Duration::from_millis(asked_ms) + QUEUE_TIME;
         let late = |_| ErrorReply::new(ErrorCode::Busy, "too many runs are waiting; try again");
-        Ok(timeout_at(deadline, run(&gateway, &turns, request, &fetch)).await.map_err(late)?)
+        Ok(timeout_at(deadline, run(&gateway, request, &fetch)).await.map_err(late)?)
     };
     respond(answer.await)
 }
@@ -66,12 +61,7 @@ fn parse(fields: &Object) -> Result<(RunRequest, Fetch), String> {
     Ok((request, fetch))
 }
 
-async fn run(
-    gateway: &Gateway,
-    turns: &Turns,
-    mut request: RunRequest,
-    fetch: &Fetch,
-) -> Result<Value, Error> {
+async fn run(gateway: &Gateway, mut request: RunRequest, fetch: &Fetch) -> Result<Value, Error> {
     let info = gateway.in_turn(gateway.client.connected()).await?.info;
     let (limits, ceilings, mut notes) = (&mut request.limits, info.ceilings, Vec::new());
     lower(&mut limits.wall_ms, ceilings.wall_ms, "run_timeout", "ms", &mut notes);
@@ -88,10 +78,8 @@ async fn run(
     if request.code.as_deref().is_some_and(|code| code.trim().is_empty()) {
         request.code = Some(comment(&info, request.language.as_deref().unwrap_or_default()).into());
     }
-    let mut turn = turns.wait(&request, &info, || gateway.info()).await;
+    request.group = Some(program_of(&request));
     let mut result = gateway.in_turn(gateway.client.run(&request)).await?;
-    turn.cost = result.execution_time_ms.map(Duration::from_millis);
-    drop(turn);
     // `go test` adds this line to what the tests print, and callers look for it.
     if request.language.as_deref() == Some("go_test") && result.status == Status::Ok {
         result.stdout.push_str("ok  \tcommand-line-arguments\n");
@@ -121,6 +109,16 @@ async fn run(
         "executor_pod_name": null,
         "files": fetch.found(&result.artifacts),
     }))
+}
+
+/// Callers send each test of a program as a request of its own, and verl adds each assertion to the code.
+fn program_of(request: &RunRequest) -> String {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let mut code = request.code.as_deref().unwrap_or_default().trim_end();
+    while let Some((before, _)) = code.rsplit_once('\n').filter(|(_, last)| last.starts_with("assert")) {
+        code = before.trim_end();
+    }
+    HASHER.hash_one((&request.language, code)).to_string()
 }
 
 fn comment(info: &Info, language: &str) -> &'static str {

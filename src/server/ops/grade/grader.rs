@@ -57,6 +57,8 @@ impl Grader<'_> {
             language: Some(language.into()),
             environment: self.environment.map(Into::into),
             allow_empty: true,
+            // What a zygote has loaded cannot be hidden.
+            preload: self.hides_packages().then_some(false),
             outputs: Some(Vec::new()),
             limits: Limits {
                 memory_mb,
