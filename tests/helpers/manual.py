@@ -4,7 +4,8 @@ import re
 
 from harness import REPO
 
-PAGES = {path.stem: path for path in [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]}
+# "README" is the project's. The manual's index has the same name, and no examples.
+PAGES = {path.stem: path for path in [*sorted((REPO / "docs").glob("*.md")), REPO / "README.md"]}
 
 
 def blocks(page):

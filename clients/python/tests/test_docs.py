@@ -11,6 +11,8 @@ from programs import PNG
 # Theirs need other people's packages, and have tests of their own.
 APART = {"agents", "e2b", "frameworks", "mcp"}
 TEXT = "".join(path.read_text() for page, path in PAGES.items() if page not in APART)
+# The guide that opens this page needs none.
+TEXT += PAGES["agents"].read_text().partition("\n## ")[0]
 EXAMPLES = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", TEXT, re.DOTALL)
 
 
