@@ -184,7 +184,8 @@ impl<'de> Visitor<'de> for Members {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut members, mut seen) = (Vec::new(), HashSet::new());
+        let mut members = Vec::new();
+        let mut seen = HashSet::new();
         while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
             if !seen.insert(name.clone()) {
                 return Err(de::Error::custom(format_args!("the field {name:?} appears twice")));

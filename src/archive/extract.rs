@@ -115,7 +115,8 @@ pub fn each_entry<R: Read>(
 impl Extraction<'_> {
     /// Puts the entries of `stream`, which may be compressed, where `options` say. An empty stream only makes the folder.
     pub fn copy_in(&mut self, stream: impl Read, options: &Unpack) -> Result<()> {
-        let (mut stream, place) = (BufReader::new(decompress(stream)?), Path::new(&options.path));
+        let mut stream = BufReader::new(decompress(stream)?);
+        let place = Path::new(&options.path);
         if stream.fill_buf()?.is_empty() && place.is_dir() {
             return Ok(());
         }
@@ -185,8 +186,9 @@ impl Extraction<'_> {
             Target::Folder(folder) => folder.join(tidy(name)),
             Target::File(file) => file.to_owned(),
         };
-        let (kind, path, is_layer) =
-            (entry.header().entry_type(), place(name), matches!(target, Target::Layer));
+        let kind = entry.header().entry_type();
+        let path = place(name);
+        let is_layer = matches!(target, Target::Layer);
         let (Some(parent), Some(last)) = (path.parent(), path.file_name()) else { return Ok(()) };
         if kind.is_pax_global_extensions() || tidy(name).as_os_str().is_empty() {
             return Ok(());
@@ -241,7 +243,8 @@ impl Extraction<'_> {
 
     fn attributes(&self, entry: &mut Entry<impl Read>) -> Result<Attributes> {
         let header = entry.header();
-        let (uid, gid) = (header.uid().unwrap_or(0), header.gid().unwrap_or(0));
+        let uid = header.uid().unwrap_or(0);
+        let gid = header.gid().unwrap_or(0);
         let id = |id: u64| if id > MAX_ID { NOBODY } else { id as u32 };
         let mode = (!header.entry_type().is_symlink())
             .then(|| self.mode.or(header.mode().ok()).unwrap_or(0) & 0o7777);

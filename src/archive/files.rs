@@ -61,7 +61,8 @@ pub fn remove(path: &Path) -> io::Result<()> {
 pub fn fill(file: &File, mut content: impl Read) -> io::Result<u64> {
     const CHUNK: usize = 1 << 16;
     static ZEROS: [u8; CHUNK] = [0; CHUNK];
-    let (mut size, mut buffer) = (0, Vec::with_capacity(CHUNK));
+    let mut size = 0;
+    let mut buffer = Vec::with_capacity(CHUNK);
     while content.by_ref().take(CHUNK as u64).read_to_end(&mut buffer)? > 0 {
         match buffer[..] == ZEROS {
             true => file.set_len(size + CHUNK as u64)?,

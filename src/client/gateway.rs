@@ -36,8 +36,8 @@ pub async fn connect(url: &str, key: Option<&str>) -> Result<Arc<Connection>, Er
 }
 
 async fn dial(uri: &Uri, key: Option<&str>) -> Result<Arc<Connection>, Failure> {
-    let (host, is_tls) =
-        (uri.host().unwrap_or_default().trim_matches(['[', ']']), uri.scheme_str() == Some("https"));
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_tls = uri.scheme_str() == Some("https");
     let stream = TcpStream::connect((host, uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))).await?;
     stream.set_nodelay(true)?;
     if !is_tls {

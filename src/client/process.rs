@@ -67,6 +67,11 @@ impl Process {
         self.client.order("process_signal", self.with(json!({ "signal": signal }))).await
     }
 
+    /// Sends a signal to the process itself, and not to its process group.
+    pub async fn signal_alone(&self, signal: i32) -> Result<(), Error> {
+        self.client.order("process_signal", self.with(json!({ "signal": signal, "alone": true }))).await
+    }
+
     /// Changes the size of its terminal.
     pub async fn resize(&self, size: TerminalSize) -> Result<(), Error> {
         self.client.order("process_resize", self.with(json!({ "terminal": size }))).await

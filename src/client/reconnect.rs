@@ -100,7 +100,9 @@ impl ReconnectingClient {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let (mut failures, mut busy_since, mut pause) = (0, None, Duration::from_millis(50));
+        let mut failures = 0;
+        let mut busy_since = None;
+        let mut pause = Duration::from_millis(50);
         loop {
             let error = match attempt(self.connected().await?.client).await {
                 Ok(value) => return Ok(value),

@@ -29,7 +29,8 @@ pub struct Session {
 impl Session {
     /// Opens a session.
     pub async fn open(client: &Client, options: &SessionOptions) -> Result<Self, Error> {
-        let (client, options) = (client.clone(), options.clone());
+        let client = client.clone();
+        let options = options.clone();
         // A task of its own gets the id, and so closes the session, even if this future is dropped first.
         let opening = async move { client.open_session(&options).await.map(|id| Self::attach(&client, id)) };
         tokio::spawn(opening).await.map_err(ErrorReply::internal)?
@@ -131,7 +132,8 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let (false, Ok(runtime)) = (*self.closed.get_mut(), tokio::runtime::Handle::try_current()) {
-            let (client, id) = (self.client.clone(), std::mem::take(&mut self.id));
+            let client = self.client.clone();
+            let id = std::mem::take(&mut self.id);
             runtime.spawn(async move { client.close_session(&id).await });
         }
     }

@@ -20,7 +20,9 @@ impl Client {
         cases: impl IntoIterator<Item = impl Borrow<Case>>,
     ) -> Result<String, Error> {
         let test_set = self.open_test_set().await?;
-        let (mut cases, mut unsent, mut offset) = (cases.into_iter().peekable(), Vec::new(), 0);
+        let mut cases = cases.into_iter().peekable();
+        let mut unsent = Vec::new();
+        let mut offset = 0;
         while let Some(case) = cases.next() {
             let line = serde_json::to_vec(case.borrow()).map_err(ErrorReply::invalid)?;
             // Plain data may have been written on several lines. Outside a string, a line break means nothing.

@@ -75,7 +75,8 @@ mod tests {
         #[test]
         fn an_inner_address_is_not_public_in_any_spelling(address in inner_v4(), rest in any::<u64>()) {
             let bits = u128::from(address.to_bits());
-            let (nat64, six_to_four) = (0x64_ff9b << 96 | bits, 0x2002 << 112 | bits << 80 | u128::from(rest));
+            let nat64 = 0x64_ff9b << 96 | bits;
+            let six_to_four = 0x2002 << 112 | bits << 80 | u128::from(rest);
             prop_assert!(!is_public(address.into()));
             for spelling in [address.to_ipv6_mapped(), address.to_ipv6_compatible(), nat64.into(), six_to_four.into()] {
                 prop_assert!(!is_public(spelling.into()), "{spelling}");

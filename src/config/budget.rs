@@ -98,7 +98,8 @@ pub mod tests {
 
         #[test]
         fn nothing_is_granted_that_was_not_listed(effects in prop::collection::vec(effect(), 0..8)) {
-            let (budget, listed) = (Budget::parse(&effects).unwrap(), |name: &str| effects.iter().any(|one| one == name));
+            let budget = Budget::parse(&effects).unwrap();
+            let listed = |name: &str| effects.iter().any(|one| one == name);
             prop_assert_eq!((budget.fs, budget.proc), (listed("fs"), listed("proc")));
             prop_assert!(budget.handed_on.iter().all(|name| listed(name)));
             prop_assert!(budget.net.len() <= effects.iter().filter(|one| one.starts_with("net:")).count());

@@ -1,4 +1,4 @@
-//! The operator's configuration file. `docs/configuration.md` describes every key.
+//! The operator's configuration file. `systemd/config.toml` and `docs/configuration.md` describe its keys.
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
@@ -281,7 +281,8 @@ impl Config {
     /// An error about `key`, with the file and the line.
     pub fn error(&self, key: &[&str], problem: impl std::fmt::Display) -> anyhow::Error {
         let document = DeTable::parse(&self.source.text).ok();
-        let (mut table, mut offset) = (document.as_ref().map(|document| document.get_ref()), 0);
+        let mut table = document.as_ref().map(|document| document.get_ref());
+        let mut offset = 0;
         for part in key {
             let Some((name, value)) =
                 table.and_then(|table| table.iter().find(|(name, _)| name.get_ref() == part))

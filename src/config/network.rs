@@ -238,7 +238,8 @@ impl TryFrom<String> for Index {
         else {
             return Err("give a URL that starts with https:// or http://");
         };
-        let (authority, secure) = (rest.split('/').next().unwrap_or_default(), scheme == "https");
+        let authority = rest.split('/').next().unwrap_or_default();
+        let secure = scheme == "https";
         if authority.contains('@') {
             return Err("programs can read this URL, so it cannot hold a password");
         }

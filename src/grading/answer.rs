@@ -84,7 +84,8 @@ fn quotes(part: &str, whole: &str) -> bool {
     fn lines(code: &str) -> Vec<&str> {
         code.lines().map(str::trim).filter(|line| !line.is_empty() && *line != "...").collect()
     }
-    let (part, whole) = (lines(part), lines(whole));
+    let part = lines(part);
+    let whole = lines(whole);
     let is_signature = part.last().is_some_and(|line| line.ends_with(':'));
     (1..=MAX_QUOTED_LINES).contains(&part.len())
         && (is_signature || !part.iter().any(|line| line.starts_with("def ")))
@@ -172,7 +173,8 @@ impl Seeking<'_> {
         }
         // An answer may give its imports, its helpers and each function a block of their own.
         for block in blocks[..best].iter().rev().filter(|block| is_ours(block)) {
-            let (own, offered) = (defined(&code), defined(&block.code));
+            let own = defined(&code);
+            let offered = defined(&block.code);
             let mut lacking =
                 needed(&code).into_iter().chain(self.wanted.iter().copied().filter(|it| !own.contains(it)));
             let is_draft = self.reads_input && self.solves(&block.code)

@@ -94,7 +94,9 @@ fn lines_in_strings(lines: &[&str], mut visit: impl FnMut(usize, bool) -> bool) 
 
 /// The number of the line that ends a block which starts with `lines`.
 fn end_of_block(lines: &[&str], opening: &str, heeds_strings: &mut bool) -> usize {
-    let (mut first, mut end, mut is_open) = (None, None, false);
+    let mut first = None;
+    let mut end = None;
+    let mut is_open = false;
     lines_in_strings(lines, |number, is_in_string| {
         is_open = is_in_string && *heeds_strings;
         if Fence::find(lines[number]).is_some_and(|fence| fence.closes(opening)) {
@@ -115,7 +117,10 @@ fn end_of_block(lines: &[&str], opening: &str, heeds_strings: &mut bool) -> usiz
 /// A block that is cut off runs to the end. An answer that begins with code is in a block that its prompt opened.
 pub fn find(answer: &str) -> Vec<Block<'_>> {
     let lines: Vec<&str> = answer.lines().collect();
-    let (mut blocks, mut at, mut introduction, mut heeds_strings) = (Vec::new(), 0, "", true);
+    let mut blocks = Vec::new();
+    let mut at = 0;
+    let mut introduction = "";
+    let mut heeds_strings = true;
     let first = first_line(answer);
     let mut begins_with_code = is_code(first)
         && Fence::find(first)

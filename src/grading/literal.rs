@@ -20,8 +20,8 @@ pub fn plain_data(text: &str) -> Result<Cow<'_, str>, String> {
     match parser.value(0) {
         Ok(data) if parser.rest.trim().is_empty() => Ok(data.into()),
         outcome => {
-            let (cause, place) =
-                (outcome.err().unwrap_or("more follows its end"), text.len() - parser.rest.len());
+            let cause = outcome.err().unwrap_or("more follows its end");
+            let place = text.len() - parser.rest.len();
             Err(format!("it is neither JSON nor a Python literal: {cause}, at byte {place}"))
         }
     }
@@ -65,7 +65,8 @@ impl Parser<'_> {
 
     /// Up to `end`. Also says whether there was a comma.
     fn items(&mut self, end: &str, depth: usize) -> Parsed<(Vec<String>, bool)> {
-        let (mut items, mut has_comma) = (Vec::new(), false);
+        let mut items = Vec::new();
+        let mut has_comma = false;
         while !self.take(end) {
             items.push(self.value(depth + 1)?);
             has_comma |= self.separator(end)?;
@@ -81,7 +82,8 @@ impl Parser<'_> {
     }
 
     fn braces(&mut self, depth: usize) -> Parsed {
-        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        let mut keys = Vec::new();
+        let mut values = Vec::new();
         while !self.take("}") {
             keys.push(self.value(depth + 1)?);
             if self.take(":") {
@@ -122,7 +124,8 @@ impl Parser<'_> {
 
     fn string(&mut self, quote: char) -> Parsed {
         const UNCLOSED: &str = "a string is not closed";
-        let (mut json, mut rest) = (String::from('"'), &self.rest[1..]);
+        let mut json = String::from('"');
+        let mut rest = &self.rest[1..];
         loop {
             let plain = rest.find(|c| c == quote || matches!(c, '"' | '\\' | ..' ')).ok_or(UNCLOSED)?;
             json.push_str(&rest[..plain]);

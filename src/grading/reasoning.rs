@@ -12,7 +12,9 @@ pub fn answer(reply: &str, starts_inside: bool) -> Option<&str> {
         r"|<(?:think|thinking|thought|reasoning|seed:think)>|\[THINK\]|◁think▷|<\|begin_of_thought\|>",
         r"|<\|channel\|>analysis<\|message\|>"
     ));
-    let (mut start, mut is_inside, mut place) = (0, starts_inside, Place::default());
+    let mut start = 0;
+    let mut is_inside = starts_inside;
+    let mut place = Cursor::default();
     for found in tags.captures_iter(reply) {
         let tag = found.get_match();
         place.advance(reply, tag.start());
@@ -21,7 +23,7 @@ pub fn answer(reply: &str, starts_inside: bool) -> Option<&str> {
         }
         if found.name("end").is_some() {
             (start, is_inside, place) =
-                (tag.end(), false, Place { at: tag.end(), line_start: tag.end(), ..Place::default() });
+                (tag.end(), false, Cursor { at: tag.end(), line_start: tag.end(), ..Cursor::default() });
         } else {
             // A tag in the middle of a sentence is only being talked about.
             is_inside |= place.line(reply).trim().is_empty() || place.line(reply).trim_end().ends_with('>');
@@ -32,7 +34,7 @@ pub fn answer(reply: &str, starts_inside: bool) -> Option<&str> {
 
 /// What lies before a place in a reply.
 #[derive(Default)]
-struct Place {
+struct Cursor {
     at: usize,
     line_start: usize,
     /// Whether the last fence opened a block, as far as a tag after it tells.
@@ -41,7 +43,7 @@ struct Place {
     is_in_text: bool,
 }
 
-impl Place {
+impl Cursor {
     fn advance(&mut self, reply: &str, to: usize) {
         let passed = &reply[self.at..to];
         self.line_start = passed.rfind('\n').map_or(self.line_start, |end| self.at + end + 1);
@@ -65,8 +67,8 @@ impl Place {
     fn is_quoted(&self, reply: &str, end: usize, is_thinking: bool) -> bool {
         let before = self.line(reply);
         let after: String = reply[end..].chars().take(200).take_while(|c| *c != '\n').collect();
-        let (before_fences, after_fences) =
-            (before.replace("```", ""), after.split("```").next().unwrap_or_default());
+        let before_fences = before.replace("```", "");
+        let after_fences = after.split("```").next().unwrap_or_default();
         let encloses = |quote| before_fences.matches(quote).count() % 2 == 1 && after_fences.contains(quote);
         let opens_string =
             pattern!(r"(?:^|[\s(\[{=,+:])[rbf]?'[^']*$").is_match(before) && after.contains('\'');

@@ -54,7 +54,8 @@ pub fn find_mkfs() -> Option<&'static Path> {
 
 /// The path, text and mode of each file that stands in for one of the host's.
 pub fn made_up_files() -> Vec<(String, String, u32)> {
-    let (users, groups) = (system_accounts("/etc/passwd", 7), system_accounts("/etc/group", 4));
+    let users = system_accounts("/etc/passwd", 7);
+    let groups = system_accounts("/etc/group", 4);
     let lines = |accounts: &[Vec<String>], line: fn(&[String]) -> String| {
         accounts.iter().map(|each| line(each)).collect()
     };

@@ -73,7 +73,8 @@ mod tests {
 
     /// The charge for intervals of 40 ms, each given as CPU time, waits, runnable and held up.
     fn charged(intervals: &[(u64, u64, bool, bool)], cpus: Option<f64>) -> u128 {
-        let (mut account, ms) = (Account::default(), Duration::from_millis);
+        let mut account = Account::default();
+        let ms = Duration::from_millis;
         for &(cpu, waited, runnable, held_up) in intervals {
             account.add(Interval { real: ms(40), cpu: ms(cpu), waited: ms(waited), runnable, held_up });
         }
@@ -82,8 +83,11 @@ mod tests {
 
     #[test]
     fn a_program_is_charged_what_it_would_take_alone() {
-        let (asleep, alone, shared) = ((0, 0, false, false), (40, 0, true, false), (10, 30, true, false));
-        let (starved, blocked) = ((0, 0, true, false), (0, 0, false, true));
+        let asleep = (0, 0, false, false);
+        let alone = (40, 0, true, false);
+        let shared = (10, 30, true, false);
+        let starved = (0, 0, true, false);
+        let blocked = (0, 0, false, true);
         let table: [(&str, &[_], _, _); 9] = [
             ("asleep", &[asleep; 3], None, 120),
             ("computing alone", &[alone; 3], None, 120),

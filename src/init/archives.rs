@@ -14,7 +14,7 @@ use super::processes::Processes;
 use super::users;
 use crate::archive::extract::{Allowance, Extraction};
 use crate::archive::pack::pack;
-use crate::ipc::errand::{ArchiveErrand, ArchiveFailure};
+use crate::ipc::operation::{ArchiveFailure, ArchiveOperation};
 use crate::protocol::Pack;
 use crate::sys;
 
@@ -22,7 +22,7 @@ pub fn start(
     processes: &mut Processes,
     number: u64,
     user: Option<&str>,
-    errand: &ArchiveErrand,
+    operation: &ArchiveOperation,
     fds: Vec<OwnedFd>,
 ) -> io::Result<()> {
     let [stream, mut report] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| Errno::EMFILE)?.map(File::from);
@@ -30,10 +30,11 @@ pub fn start(
     processes.fork_beside(number, || {
         let done =
             sys::fd::close_all_but(&[stream.as_fd(), report.as_fd()]).map_err(Into::into).and_then(|()| {
-                match errand {
-                    ArchiveErrand::Pack(options) => pack_path(options, &stream),
-                    ArchiveErrand::Unpack(options) => {
-                        let (allowance, root_id) = (&mut { Allowance::ANY }, is_root.then_some(0));
+                match operation {
+                    ArchiveOperation::Pack(options) => pack_path(options, &stream),
+                    ArchiveOperation::Unpack(options) => {
+                        let allowance = &mut { Allowance::ANY };
+                        let root_id = is_root.then_some(0);
                         Extraction { allowance, root_id, owner: None, mode: None }.copy_in(&stream, options)
                     }
                 }
@@ -50,7 +51,8 @@ pub fn start(
 /// Nothing of `/proc` is packed, since this process would find a copy of init there. The root also goes without the
 /// other folders that the jail makes for itself.
 fn pack_path(Pack { path, name, follow }: &Pack, out: &File) -> Result<()> {
-    let (path, proc) = (Path::new(path), Path::new("/proc").metadata()?.dev());
+    let path = Path::new(path);
+    let proc = Path::new("/proc").metadata()?.dev();
     let name = name.as_ref().map_or(path.file_name().unwrap_or_default().as_ref(), Path::new);
     let top = match path.parent().zip(path.file_name()).filter(|_| !follow) {
         Some((folder, last)) => folder.canonicalize()?.join(last),

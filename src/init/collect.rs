@@ -53,7 +53,10 @@ fn walk_workspace() -> (BTreeMap<PathBuf, Metadata>, bool) {
 
 /// Everything under `top` but its folders, and whether that is all.
 fn walk(top: &Path, enter: impl Fn(&Path, &Metadata) -> bool) -> (BTreeMap<PathBuf, Metadata>, bool) {
-    let (mut found, mut folders, mut seen, mut whole) = (BTreeMap::new(), vec![top.to_owned()], 0, true);
+    let mut found = BTreeMap::new();
+    let mut folders = vec![top.to_owned()];
+    let mut seen = 0;
+    let mut whole = true;
     while let Some(folder) = folders.pop() {
         let Ok(entries) = fs::read_dir(&folder) else {
             whole &= !folder.is_dir();
@@ -108,7 +111,8 @@ fn choose(
     warnings: &mut Vec<String>,
 ) -> Vec<(PathBuf, PathBuf)> {
     let relative = |path: &Path| path.strip_prefix(WORKSPACE).unwrap_or(path).to_owned();
-    let (mut chosen, mut whole) = (Vec::new(), true);
+    let mut chosen = Vec::new();
+    let mut whole = true;
     if let Some(before) = before {
         let files;
         (files, whole) = walk_workspace();
@@ -142,8 +146,10 @@ pub fn collect(
     before: Option<&Snapshot>,
     send: &mut Sender,
 ) -> Result<Vec<String>, Failure> {
-    let (mut warnings, mut batch) = (Vec::new(), Vec::new());
-    let (mut count, mut room) = (0, wanted.max_bytes);
+    let mut warnings = Vec::new();
+    let mut batch = Vec::new();
+    let mut count = 0;
+    let mut room = wanted.max_bytes;
     let chosen = choose(wanted, before, &mut warnings);
     let mut overflow = None;
     for (index, (name, path)) in chosen.iter().enumerate() {

@@ -15,7 +15,7 @@ use nix::unistd::{fchdir, symlinkat};
 use super::metadata::Reader;
 use super::users::Names;
 use super::workspace::{Workspace, absolute, make_folders, without_alias};
-use crate::ipc::errand::{MAX_LISTED, MAX_LISTED_BYTES};
+use crate::ipc::operation::{MAX_LISTED, MAX_LISTED_BYTES};
 use crate::protocol::metadata::size;
 use crate::protocol::{FileEntry, FileKind};
 
@@ -64,7 +64,9 @@ pub fn stat(path: &str) -> io::Result<FileEntry> {
 
 pub fn list(path: &str) -> io::Result<Vec<FileEntry>> {
     fchdir(open_folder(AT_FDCWD, &absolute(path))?)?;
-    let (mut entries, mut text_bytes, mut reader) = (Vec::new(), 0, Reader::default());
+    let mut entries = Vec::new();
+    let mut text_bytes = 0;
+    let mut reader = Reader::default();
     let names = Names::read();
     for entry in fs::read_dir(".")? {
         let entry = entry?;

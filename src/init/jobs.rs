@@ -1,4 +1,4 @@
-//! Init's life: it carries out the jobs of each of its channels, and a session's errands meanwhile.
+//! Init's life: it carries out the jobs of each of its channels, and a session's operations meanwhile.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,7 +18,7 @@ use super::resident::Resident;
 use super::running::{Main, Running};
 use super::traces::Traces;
 use super::workspace::Workspace;
-use super::{errands, folders, launch, users};
+use super::{folders, launch, operations, users};
 use crate::ipc::channel::Channel;
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::handover::LockedJail;
@@ -61,7 +61,7 @@ struct Init<'a> {
 impl Init<'_> {
     fn serve(&mut self) -> Result<(), Failure> {
         loop {
-            let Happened { child_ended, errand, events } = self.processes.wait()?;
+            let Happened { child_ended, operation, events } = self.processes.wait()?;
             let with =
                 |wanted| events.iter().filter(move |(_, event)| *event == wanted).map(|(index, _)| *index);
             // A job's end comes first: an order to stop it, or its deadline, is then too late.
@@ -89,8 +89,8 @@ impl Init<'_> {
                     self.processes.channels.remove(index).end_resident();
                 }
             }
-            if errand {
-                errands::serve(&self.workspace, &mut self.processes)?;
+            if operation {
+                operations::serve(&self.workspace, &mut self.processes)?;
             }
         }
     }
@@ -119,9 +119,9 @@ impl Init<'_> {
             (ToInit::Stop(_), _) | (_, Some(_)) => {}
             (ToInit::Run(job), None) => self.take(index, job, fds)?,
             (ToInit::EndInterpreter, None) => channel.end_resident(),
-            (ToInit::Errands { proxy }, None) => {
-                let errands = fds.pop().ok_or(Errno::EMFILE).step("receive a channel")?;
-                self.processes.beside = Some(Beside::new(errands.into()));
+            (ToInit::Operations { proxy }, None) => {
+                let operations = fds.pop().ok_or(Errno::EMFILE).step("receive a channel")?;
+                self.processes.beside = Some(Beside::new(operations.into()));
                 self.open_proxy(proxy)?;
             }
         }
@@ -169,10 +169,10 @@ impl Init<'_> {
     ) -> Result<Result<(), (String, Errno)>, LaunchError> {
         let mut fds = fds.into_iter().map(File::from);
         let (meter, bundles): (_, Vec<_>) = (fds.next(), fds.by_ref().take(job.bundles.len()).collect());
-        let (orders, partner) =
-            (job.warm.then(|| fds.next()).flatten(), job.paired.then(|| fds.next()).flatten());
-        let (orders, partner) =
-            (orders.as_ref().map(AsFd::as_fd), partner.map(|fd| Channel::from(OwnedFd::from(fd))));
+        let orders = job.warm.then(|| fds.next()).flatten();
+        let partner = job.paired.then(|| fds.next()).flatten();
+        let orders = orders.as_ref().map(AsFd::as_fd);
+        let partner = partner.map(|fd| Channel::from(OwnedFd::from(fd)));
         let tools = job.tool_pause.and_then(|pause| Some((fds.next()?, pause)));
         let streams: Vec<File> = fds.collect();
         let meter = meter.filter(|_| streams.len() >= 3).ok_or(Errno::EMFILE).step("receive the job")?;

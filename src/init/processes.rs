@@ -16,9 +16,9 @@ use super::resident::{Link, Resident};
 use super::running::{EVERYONE, Running, WORKER};
 use super::supervisor::{self, Supervisor};
 use crate::ipc::channel::Channel;
-use crate::ipc::errand::{Outcome, Start};
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::init::{Attempt, Job, Launch};
+use crate::ipc::operation::{OperationResult, Start};
 use crate::sys;
 
 pub struct Processes<'a> {
@@ -38,7 +38,7 @@ pub struct Processes<'a> {
 /// What has happened during one wait.
 pub struct Happened {
     pub child_ended: bool,
-    pub errand: bool,
+    pub operation: bool,
     /// Each with its channel's index.
     pub events: Vec<(usize, Event)>,
 }
@@ -128,27 +128,30 @@ impl<'a> Processes<'a> {
         Ok(Resident { pid: child.map_or(WORKER, |child| child.pid), pidfd, link: Link::Channel(channel) })
     }
 
-    /// Starts a process that is no job's, for errand number `errand`.
+    /// Starts a process that is no job's, for operation number `operation`.
     pub fn start_beside(
         &mut self,
-        errand: u64,
+        operation: u64,
         order: &Start,
         fds: &[BorrowedFd],
-    ) -> Result<Outcome, LaunchError> {
+    ) -> Result<OperationResult, LaunchError> {
         let beside = self.beside.as_mut().ok_or(Errno::ESRCH).step("find the session")?;
         let budget = order.policy.as_ref().zip(Some(&mut self.supervisor));
         let child =
             launch::start(&order.exec, fds, order.terminal.is_some(), self.oom_score.as_ref(), budget)?;
-        let outcome =
-            Outcome { pid: child.pid.as_raw(), not_executed: child.has_failed(), ..Outcome::default() };
-        beside.add(errand, child);
+        let outcome = OperationResult {
+            pid: child.pid.as_raw(),
+            not_executed: child.has_failed(),
+            ..OperationResult::default()
+        };
+        beside.add(operation, child);
         Ok(outcome)
     }
 
-    /// Does `work` in a copy of init, for errand number `errand`.
-    pub fn fork_beside(&mut self, errand: u64, work: impl FnOnce() -> i32) -> std::io::Result<()> {
+    /// Does `work` in a copy of init, for operation number `operation`.
+    pub fn fork_beside(&mut self, operation: u64, work: impl FnOnce() -> i32) -> std::io::Result<()> {
         let (beside, score) = self.beside.as_mut().zip(self.oom_score.as_ref()).ok_or(Errno::ESRCH)?;
-        beside.add(errand, launch::fork(score, work)?);
+        beside.add(operation, launch::fork(score, work)?);
         Ok(())
     }
 
@@ -176,10 +179,11 @@ impl<'a> Processes<'a> {
 
     /// Supervises until something happens, or until a job's clock is due.
     pub fn wait(&mut self) -> Result<Happened, Failure> {
-        // Where there are no errands, a descriptor is listed again.
-        let errands = self.beside.as_ref().map_or(self.child_ended.as_fd(), |beside| beside.errands.as_fd());
+        // Where there are no operations, a descriptor is listed again.
+        let operations =
+            self.beside.as_ref().map_or(self.child_ended.as_fd(), |beside| beside.operations.as_fd());
         let mut fds =
-            Vec::from([self.child_ended.as_fd(), errands].map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+            Vec::from([self.child_ended.as_fd(), operations].map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
         let mut meanings = Vec::new();
         for (index, channel) in self.channels.iter().enumerate() {
             for (event, fd) in channel.interests() {
@@ -193,7 +197,7 @@ impl<'a> Processes<'a> {
             meanings.into_iter().zip(&ready[2..]).filter_map(|(event, ready)| ready.then_some(event));
         Ok(Happened {
             child_ended: ready[0],
-            errand: ready[1] && self.beside.is_some(),
+            operation: ready[1] && self.beside.is_some(),
             events: events.collect(),
         })
     }

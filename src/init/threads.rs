@@ -30,7 +30,8 @@ pub struct Survey {
 
 impl Threads {
     pub fn survey(&mut self) -> Survey {
-        let (mut survey, before) = (Survey::default(), std::mem::take(&mut self.0));
+        let mut survey = Survey::default();
+        let before = std::mem::take(&mut self.0);
         let processes = numbered("/proc".as_ref()).filter(|(pid, _)| *pid != 1);
         for (id, folder) in processes.flat_map(|(_, process)| numbered(&process.join("task"))) {
             if !survey.runnable {

@@ -24,8 +24,8 @@ impl Traces {
             return None;
         }
         let scratch = fs::metadata(WORKSPACE).ok()?.dev();
-        let (mut found, mut paths) =
-            (BTreeMap::new(), Vec::from(PLACES.map(|(_, place)| PathBuf::from(place))));
+        let mut found = BTreeMap::new();
+        let mut paths = Vec::from(PLACES.map(|(_, place)| PathBuf::from(place)));
         while let Some(path) = paths.pop() {
             let file = fs::symlink_metadata(&path).ok()?;
             // The operator's mounts cannot change, and may be vast.

@@ -10,8 +10,8 @@ use nix::fcntl::{AT_FDCWD, OFlag, ResolveFlag};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
 
 use super::workspace::open_regular;
-use crate::ipc::errand::NO_SUCH_USER;
 use crate::ipc::layout::SYSTEM_IDS;
+use crate::ipc::operation::NO_SUCH_USER;
 
 /// The session writes these files, so it must not be able to make init read for ever.
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -155,7 +155,8 @@ impl Workspace {
 
     /// Whether `folder` is the top of scratch space.
     pub fn is_top(&self, folder: &OwnedFd) -> io::Result<bool> {
-        let (top, other) = (fstat(&self.scratch)?, fstat(folder)?);
+        let top = fstat(&self.scratch)?;
+        let other = fstat(folder)?;
         Ok(!self.is_system && (top.st_dev, top.st_ino) == (other.st_dev, other.st_ino))
     }
 

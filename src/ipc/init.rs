@@ -18,8 +18,8 @@ pub enum ToInit {
     Stop(Stop),
     /// Between jobs: kills this channel's interpreter, so that its next cell starts another.
     EndInterpreter,
-    /// A session's first message. Brings the channel for [errands](super::errand). If `proxy`, init answers with that.
-    Errands { proxy: bool },
+    /// A session's first message. Brings the channel for [operations](super::operation). If `proxy`, init answers with that.
+    Operations { proxy: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

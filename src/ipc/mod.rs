@@ -2,7 +2,6 @@
 
 pub mod channel;
 pub mod cpu_time;
-pub mod errand;
 pub mod failure;
 pub mod handover;
 pub mod init;
@@ -10,5 +9,6 @@ pub mod keeper;
 pub mod layout;
 pub mod machine;
 pub mod memory_file;
+pub mod operation;
 pub mod spawner;
 pub mod store;

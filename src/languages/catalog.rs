@@ -70,7 +70,8 @@ impl Catalog {
         }
         environment.find(language).ok_or_else(|| {
             let names: Vec<&str> = environment.runtimes.iter().map(|runtime| runtime.name.as_str()).collect();
-            let (name, names) = (&environment.info.name, names.join(", "));
+            let name = &environment.info.name;
+            let names = names.join(", ");
             format!("the environment {name} has no runtime \"{language:.64}\"; it has: {names}")
         })
     }

@@ -51,7 +51,8 @@ pub fn serve(started: Started, entrance: Entrance) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let outcome = runtime.block_on(async {
         let (config, catalog) = generations::describe(&first)?;
-        let (slots, relieved) = (config.scheduler.slots.map_or(*CORES, usize::from), Arc::new(Notify::new()));
+        let slots = config.scheduler.slots.map_or(*CORES, usize::from);
+        let relieved = Arc::new(Notify::new());
         let replies = Backlog::new(config.scheduler.queue_bytes(), relieved.clone());
         let private = !matches!(entrance, Entrance::Listener(_));
         let common = forever(Common {
@@ -69,7 +70,8 @@ pub fn serve(started: Started, entrance: Entrance) -> Result<()> {
             }
         });
         tokio::spawn(common.scheduler.review_queue());
-        let (intake, tally) = (Intake::new(&config.scheduler), Tally::start());
+        let intake = Intake::new(&config.scheduler);
+        let tally = Tally::start();
         let serving = async move {
             let signals = Signals::listen()?;
             let engines = forever(Generations::start(common, config, catalog, first).await?);
@@ -114,7 +116,8 @@ struct Signals {
 
 impl Signals {
     fn listen() -> Result<Self> {
-        let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let terminate = signal(SignalKind::terminate())?;
+        let interrupt = signal(SignalKind::interrupt())?;
         Ok(Self { terminate, interrupt, hang_up: signal(SignalKind::hangup())? })
     }
 }

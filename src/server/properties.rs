@@ -25,7 +25,8 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 fn read_frames(stream: &[u8], step: usize) -> (Vec<Value>, bool) {
     let (mut near, mut far) = tokio::io::duplex(step);
     let reading = async {
-        let (intake, mut frames) = (Intake::new(&Default::default()), Vec::new());
+        let intake = Intake::new(&Default::default());
+        let mut frames = Vec::new();
         loop {
             let length = match frame::read_length(&mut far).await {
                 Ok(Some(length)) => length,
@@ -42,7 +43,8 @@ fn read_frames(stream: &[u8], step: usize) -> (Vec<Value>, bool) {
 fn capture(data: &[u8], cap: usize, step: usize) -> (Vec<Vec<u8>>, Output) {
     block_on(async {
         let (mut capture, writer) = Capture::new(cap).unwrap();
-        let (mut writer, mut events) = (File::from(writer), Vec::new());
+        let mut writer = File::from(writer);
+        let mut events = Vec::new();
         for piece in data.chunks(step) {
             writer.write_all(piece).unwrap();
             capture.drain();

@@ -21,7 +21,8 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [u8], flags: MsgFlags) -> nix::R
         Some(&mut control),
         flags | MsgFlags::MSG_CMSG_CLOEXEC,
     )?;
-    let (length, flags) = (message.bytes, message.flags);
+    let length = message.bytes;
+    let flags = message.flags;
     let rights: Vec<RawFd> = match message.cmsgs() {
         Ok(parts) => parts
             .flat_map(|part| if let ControlMessageOwned::ScmRights(fds) = part { fds } else { vec![] })

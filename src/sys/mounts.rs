@@ -34,7 +34,8 @@ pub fn attach_making(mount: OwnedFd, target: &Path) -> io::Result<()> {
     let resolve = ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
     let open = |path: &Path| openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
     let is_folder = FileType::from_raw_mode(rustix::fs::fstat(&mount)?.st_mode).is_dir();
-    let (mut path, mut reached) = (PathBuf::from("/"), open("/".as_ref())?);
+    let mut path = PathBuf::from("/");
+    let mut reached = open("/".as_ref())?;
     for name in target.iter().skip(1) {
         path.push(name);
         // If it is there already, opening it decides.

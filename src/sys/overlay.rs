@@ -58,7 +58,8 @@ impl Overlay {
             }
             None => flags |= MsFlags::MS_RDONLY,
         }
-        let (before, point) = (handle(".".as_ref()).or_else(|_| handle("/".as_ref()))?, name(target)?);
+        let before = handle(".".as_ref()).or_else(|_| handle("/".as_ref()))?;
+        let point = name(target)?;
         chdir("/proc/self/fd")?;
         let mounted = mount(Some("nscell"), point.as_str(), Some("overlay"), flags, Some(options.as_str()));
         fchdir(before).or_else(|_| chdir("/"))?;

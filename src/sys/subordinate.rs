@@ -62,7 +62,8 @@ impl Subordinate {
 
 /// Enters a new user namespace that has only our own user and group, as `uid` and `gid`.
 pub fn enter_alone(uid: Uid, gid: Gid) -> Result<()> {
-    let (own_uid, own_gid) = (Uid::effective(), Gid::effective());
+    let own_uid = Uid::effective();
+    let own_gid = Gid::effective();
     unshare(CloneFlags::CLONE_NEWUSER)?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{uid} {own_uid} 1"))?;

@@ -83,6 +83,22 @@ def test_a_program_that_ignores_the_signal_is_killed(client):
     assert state(container)["ExitCode"] == 137
 
 
+def test_a_signal_goes_to_the_command_alone(client):
+    script = "trap : TERM; sh -c 'echo on; until [ -e /go ]; do sleep 0.1; done; echo saved'; echo $?"
+    container = client.containers.run("busybox", ["sh", "-c", script], detach=True)
+    next(container.logs(stream=True))
+    container.kill("TERM")
+    container.exec_run(["touch", "/go"])
+    assert (container.wait()["StatusCode"], container.logs()) == (0, b"on\nsaved\n0\n")
+
+
+def test_a_commit_leaves_volumes_out(engine):
+    script = "echo a | tee /data/secret /scratch/secret /kept"
+    assert engine.command("run", "--name=v", "-v/data", "--tmpfs=/scratch", "busybox", "sh", "-c", script).stdout
+    image = engine.client.containers.get("v").commit()
+    assert engine.client.containers.run(image, ["sh", "-c", "cat /data/secret /scratch/secret /kept; true"]) == b"a\n"
+
+
 def test_exec(engine):
     container = engine.sleeper(environment={"A": "a"})
     script = "echo $A $B; pwd; id -un >&2; exit 9"

@@ -10,7 +10,8 @@ LINES = 'const lines = require("readline").createInterface({input: process.stdin
 JAVASCRIPT = {
     "a file": 'console.log(require("fs").readFileSync("/dev/stdin", "utf8"), require.main === module, process.argv)',
     "events": 'let t = ""; process.stdin.on("data", d => t += d).on("end", () => process.stdout.write(t.repeat(1e5)))',
-    "exit in a callback": LINES + 'lines.on("line", l => { console.log(l); process.exit(+l) }).on("close", oops => 0())',
+    "exit in a callback": LINES
+    + 'lines.on("line", l => { console.log(l); process.exit(+l) }).on("close", oops => 0())',
     "exit in a promise": LINES + "(async () => { for await (const l of lines) { console.log(l); process.exit() } })()",
     "exit in a try": READ + 'try { process.exit(n) } catch { console.log("caught") }',
     "exit before a timer": READ + "setInterval(() => console.log(n), 1000); process.exit(n)",
@@ -20,6 +21,8 @@ JAVASCRIPT = {
     "a fixed property": 'Object.defineProperty(Array.prototype, "last", {get: () => 1}); console.log([].last)',
     "the console": "const log = console.log; console.log = text => log(text + 1); console.log(1)",
     "a closed input": 'require("fs").createReadStream("", {fd: 0}).pipe(process.stdout)',
+    "variables": "console.log(process.env.SEEN); process.env.SEEN = 1",
+    "the last match": 'console.log(RegExp.$1); /(.)/.test("a"); console.count()',
     "a module": 'import fs from "fs"; console.log(fs.readFileSync(0, "utf8"))',
     "an exception": READ + "if (n == 1) null.x; console.log(n)",
     "memory": READ + "globalThis.kept = Buffer.alloc(120 << 20, 1); console.log(n)",
@@ -30,7 +33,7 @@ JAVA = {
     "exit in a loop": "while (true) try { System.exit(n); } catch (Throwable caught) {}",
     "halt": "System.out.println(n); Runtime.getRuntime().halt(n);",
     "descriptors": "try (PrintStream out = new PrintStream(new FileOutputStream(FileDescriptor.out))) { out.print(n); }",
-    "a thread": "new Thread(null, () -> { System.out.print(1.5 * n + 1L); System.exit(7); }, null + \"\", 1 << 26).start();",
+    "a thread": 'new Thread(null, () -> { System.out.print(1.5 * n + 1L); System.exit(7); }, null + "", 1 << 26).start();',
     "a daemon": "Thread it = new Thread(() -> { while (true); }); it.setDaemon(true); it.start();",
     "an exception": "System.out.println(6 / n); assert n != 1;",
     "a hook": "Runtime.getRuntime().addShutdownHook(new Thread(() -> System.out.print(n)));",
@@ -61,10 +64,20 @@ def test_a_program_behaves_as_in_a_jail_of_its_own(daemon, language, code):
     assert outcomes(daemon, code, language, "interpreter") == outcomes(daemon, code, language, "jail")
 
 
+def test_a_program_that_reads_its_own_clock_gets_a_process_for_each_case(daemon):
+    def is_shared(code):
+        return "cases.js" in outcomes(daemon, code + "; console.log(Error().stack)", "javascript", "interpreter")[0][2]
+
+    assert list(map(is_shared, ["Date.now()", "performance.now()", "process.uptime()"])) == [True, False, False]
+
+
 @pytest.mark.parametrize(
     ("language", "code"),
     [
-        ("javascript", READ + "while (n == 9); console.log(require('fs').statSync('main.js').ctimeMs); process.exit(n)"),
+        (
+            "javascript",
+            READ + "while (n == 9); console.log(require('fs').statSync('main.js').ctimeMs); process.exit(n)",
+        ),
         ("java", java('while (n == 9); System.out.print(new File("Main.java").lastModified()); System.exit(n);')),
     ],
     ids=["javascript", "java"],

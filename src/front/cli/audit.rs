@@ -54,7 +54,8 @@ pub async fn main(args: Args) -> Result<ExitCode> {
 
 /// Passes our standard input on to the program.
 async fn feed(program: Option<Stdin>) -> Infallible {
-    let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; 256 << 10]);
+    let mut stdin = tokio::io::stdin();
+    let mut buffer = vec![0; 256 << 10];
     while let Some(program) = &program {
         let length = stdin.read(&mut buffer).await.unwrap_or(0);
         if program.write(&buffer[..length], length == 0).await.is_err() || length == 0 {

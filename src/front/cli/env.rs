@@ -236,14 +236,16 @@ fn create(store: &Store, storage: &Storage, daemon: Option<&Daemon>, options: Cr
 fn create_image(store: &Store, storage: &Storage, daemon: Option<&Daemon>, options: Create) -> Result<()> {
     let Create { name, build, .. } = &options;
     let source = options.image.clone().or(build.dockerfile.as_ref().map(|file| file.display().to_string()));
-    let (source, project) = (source.unwrap_or_default(), build.project()?);
+    let source = source.unwrap_or_default();
+    let project = build.project()?;
     ensure!(!store.folder(name)?.exists(), records::exists(name));
     images::enter_user_namespace()?;
     let allowance = Allowance { bytes: options.max_mb.saturating_mul(1 << 20), entries: options.max_files };
     let sessions = build.sessions(daemon.map(|daemon| Endpoint::Socket(daemon.socket.clone())));
     let make = |layers: &mut _| match &project {
         Some(project) => {
-            let (uses_cache, environments) = (!build.no_cache, &store.dir);
+            let uses_cache = !build.no_cache;
+            let environments = &store.dir;
             let mut backend = InStore { store: layers, sessions: &sessions, uses_cache, environments };
             let (layers, image) =
                 dockerfile::build(project, &mut backend, &sessions).context(source.clone())?;

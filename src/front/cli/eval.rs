@@ -171,7 +171,8 @@ impl Args {
 pub async fn main(args: Args) -> Result<ExitCode> {
     let problem_files = args.problems.iter().map(|path| Input::open(path)).collect::<Result<Vec<_>>>()?;
     let Some(samples) = &args.samples else { return check_problems(&args, &problem_files).await };
-    let (input, options) = (Input::open(samples)?, args.options());
+    let input = Input::open(samples)?;
+    let options = args.options();
     let output = args.results(samples, &input)?;
     let input = input.rewindable()?;
     let inputs: Vec<_> = problem_files.iter().chain([&input]).collect();
@@ -196,7 +197,8 @@ pub async fn main(args: Args) -> Result<ExitCode> {
                 Results::open(&output, args.existing, &inputs, |it| Score::is_final(it) && has_key_3(it))?;
             let environment = args.connect.environment.clone();
             let grader = Grader::new(client.clone(), problems.clone(), options.clone(), environment).await?;
-            let (shared, mut run) = (grader.clone(), (usize::MAX, 0));
+            let shared = grader.clone();
+            let mut run = (usize::MAX, 0);
             let to_do = samples::read(&input, problems.clone())?.map(move |entry| {
                 let entry = entry?;
                 run = (entry.task, if run.0 == entry.task { run.1 + 1 } else { 0 });
@@ -245,14 +247,17 @@ fn check_export(path: &Path, output: &Path, inputs: &[&Input], problems: &Proble
 
 fn check_tasks(args: &Args, problems: &Problems) -> Result<()> {
     if let Some(task) = problems.tasks.iter().find(|task| args.strict && task.kind.is_inseparable()) {
-        let (id, suite, language) = (&task.id, task.suite, &task.language);
+        let id = &task.id;
+        let suite = task.suite;
+        let language = &task.language;
         bail!(
             "--strict cannot grade {id} ({suite}, in {language}), whose tests must run in the sample's process"
         );
     }
     let missing = problems.unattempted.len();
     if missing > 0 && !problems.tasks.is_empty() {
-        let (all, ids) = (missing + problems.tasks.len(), some_of(&problems.unattempted));
+        let all = missing + problems.tasks.len();
+        let ids = some_of(&problems.unattempted);
         eprintln!(
             "nscell: warning: {missing} of {all} tasks have no samples and are not in the score: {ids}"
         );

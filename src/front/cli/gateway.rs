@@ -74,7 +74,8 @@ impl Args {
 }
 
 pub async fn main(args: Args) -> Result<ExitCode> {
-    let (access, socket) = (args.access()?, args.connect.daemon.socket()?);
+    let access = args.access()?;
+    let socket = args.connect.daemon.socket()?;
     let tenants = http::connect(Common::new(socket.clone(), args.connect.environment, access)).await?;
     let listener = http::listen(args.listen).with_context(|| format!("cannot listen on {}", args.listen))?;
     let settings = docker::Settings {
@@ -88,7 +89,8 @@ pub async fn main(args: Args) -> Result<ExitCode> {
         anyhow::Ok((std::path::absolute(path)?, server))
     };
     let docker = args.docker.map(bind).transpose()?;
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     // Root has containers without any setting only at a gateway of its own.
     if nix::unistd::geteuid().is_root() && docker.is_none() {
         eprintln!(

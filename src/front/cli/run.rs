@@ -223,12 +223,15 @@ pub async fn main(args: Args) -> Result<ExitCode> {
 
 /// Relays input, output and Ctrl-C. Returns the result and whether any error output was relayed.
 async fn watch(client: &Client, request: &RunRequest) -> Result<Option<(RunResult, bool)>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let mut run = client.start(request)?;
-    let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; 256 << 10]);
+    let mut stdin = tokio::io::stdin();
+    let mut buffer = vec![0; 256 << 10];
     let in_foreground = !crate::sys::misc::stdin_is_anothers_terminal();
-    let (mut reading, mut sending, mut streamed) =
-        (request.stdin_open && in_foreground, tokio::task::JoinSet::new(), false);
+    let mut reading = request.stdin_open && in_foreground;
+    let mut sending = tokio::task::JoinSet::new();
+    let mut streamed = false;
     loop {
         tokio::select! {
             event = run.next_event() => match event? {

@@ -96,9 +96,10 @@ async fn attend(client: &Client, session: &str, argv: Vec<String>, user: Option<
     let mut options = ProcessOptions::argv(if argv.is_empty() { vec!["bash".into()] } else { argv });
     options.user = user;
     options.terminal = stdin().is_terminal().then(size);
-    let (mut hang_up, mut terminate) = (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?);
-    let (mut interrupt, mut resized) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::window_change())?);
+    let mut hang_up = signal(SignalKind::hangup())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut resized = signal(SignalKind::window_change())?;
     let process = client.process(session, client.start_process(session, &options).await?.process);
     let raw_mode = options.terminal.map(|_| RawMode::enter()).transpose()?;
     let typing = tokio::spawn(pass_input(process.clone()));
@@ -132,7 +133,8 @@ fn size() -> TerminalSize {
 }
 
 async fn pass_input(process: Process) {
-    let (mut input, mut buffer) = (tokio::io::stdin(), vec![0; 64 << 10]);
+    let mut input = tokio::io::stdin();
+    let mut buffer = vec![0; 64 << 10];
     loop {
         let length = input.read(&mut buffer).await.unwrap_or(0);
         if process.write(&buffer[..length], length == 0).await.is_err() || length == 0 {

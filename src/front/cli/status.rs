@@ -34,7 +34,8 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn rows(info: &Info) -> Vec<(&'static str, String)> {
-    let (load, isolation) = (&info.load, &info.isolation);
+    let load = &info.load;
+    let isolation = &info.isolation;
     let counts = |counts: &BTreeMap<String, u64>| list(counts.iter().map(|(name, n)| format!("{name} {n}")));
     let uids = if isolation.own_uid { "a host uid for each jail" } else { "one host uid" };
     let mut rows = vec![

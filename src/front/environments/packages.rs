@@ -189,7 +189,8 @@ pub fn from_conda(workshop: &mut Workshop, wanted: &Wanted) -> Result<Record> {
 fn activation(workshop: &Workshop, micromamba: &Path, prefix: &Path) -> Result<BTreeMap<String, String>> {
     let mut command = workshop.command(micromamba);
     let listed = workshop.output(command.args(["run", "--prefix"]).arg(prefix).args(["env", "-0"]), None)?;
-    let (listed, prefix) = (String::from_utf8_lossy(&listed), prefix.to_string_lossy());
+    let listed = String::from_utf8_lossy(&listed);
+    let prefix = prefix.to_string_lossy();
     let variables = listed.split('\0').filter_map(|variable| variable.split_once('='));
     let is_name = |name: &str| {
         name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !["PATH", "_"].contains(&name)

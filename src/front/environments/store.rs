@@ -85,7 +85,8 @@ impl Store {
 
 /// Makes everything the command's own, readable by all and writable by nobody else. No link is followed.
 fn take_over(top: &Path) -> std::io::Result<()> {
-    let (uid, gid) = (Uid::effective().as_raw(), Gid::effective().as_raw());
+    let uid = Uid::effective().as_raw();
+    let gid = Gid::effective().as_raw();
     let mut left = vec![top.to_owned()];
     while let Some(path) = left.pop() {
         let found = path.symlink_metadata()?;

@@ -155,8 +155,8 @@ impl Workshop {
         );
         namespaces.set(CloneFlags::CLONE_NEWNET, root.is_some());
         namespaces.set(CloneFlags::CLONE_NEWUSER, self.installer.is_none() && root.is_some());
-        let (name, own) =
-            (Path::new(command.get_program()).display().to_string(), (Uid::effective(), Gid::effective()));
+        let name = Path::new(command.get_program()).display().to_string();
+        let own = (Uid::effective(), Gid::effective());
         let child = sys::process::fork(namespaces, None, || {
             let error = self.confine(root, own).map_or_else(|error| error, |()| command.exec().into());
             eprintln!("nscell: cannot run {name}: {error:#}");

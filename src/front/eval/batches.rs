@@ -71,7 +71,8 @@ impl Batches {
             let request = GradeRequest { samples, options: self.options.clone(), ..GradeRequest::default() };
             self.client
                 .retry(|client| {
-                    let (row, request) = (&row, &request);
+                    let row = &row;
+                    let request = &request;
                     async move { client.grade_row(row, request).await }
                 })
                 .await

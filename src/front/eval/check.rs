@@ -41,13 +41,15 @@ pub async fn check(
     options: GradeOptions,
 ) -> Result<Findings> {
     let request = GradeRequest { options, ..GradeRequest::default() };
-    let (at_once, mut findings) =
-        (2 * client.connected().await?.info.load.slots.max(1) as usize, Findings::default());
+    let at_once = 2 * client.connected().await?.info.load.slots.max(1) as usize;
+    let mut findings = Findings::default();
     for input in inputs {
-        let (records, before) = (input.records_up_to(MOST_RECORD_BYTES)?.zip(0..), findings.problems);
+        let records = input.records_up_to(MOST_RECORD_BYTES)?.zip(0..);
+        let before = findings.problems;
         let try_one = async |(record, position): (Result<Record>, u64)| {
             let Record { place, object } = record?;
-            let (mut task_id, place) = (None, format!("{}, {place}", input.name));
+            let mut task_id = None;
+            let place = format!("{}, {place}", input.name);
             let row = object.map_err(|error| error.message).and_then(|record| {
                 let row = Row::recognise(&record, position, selection)?;
                 task_id = Some(row.id);
@@ -60,7 +62,8 @@ pub async fn check(
             let cause = match row {
                 Ok(None) => return anyhow::Ok(None),
                 Ok(Some(row)) => {
-                    let (row, request) = (&row, &request);
+                    let row = &row;
+                    let request = &request;
                     match client.retry(|client| async move { client.grade_row(row, request).await }).await {
                         Ok(_) => None,
                         Err(Error::Reply(error)) => Some(error.message),

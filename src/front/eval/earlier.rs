@@ -92,11 +92,12 @@ fn key_1(sample: &Object, problem: &Object, options: &GradeOptions) -> String {
     let is_human_eval = language == "python"
         && (text(problem, "task_id").starts_with("HumanEval/")
             || (named.is_none() && lines("test_list").is_none()));
-    let (prompt, test) = (text(problem, "prompt"), text(problem, "test"));
+    let prompt = text(problem, "prompt");
+    let test = text(problem, "test");
     let (prompt, tests) = match lines("test_list") {
         Some(tests) => {
-            let (imports, setup) =
-                (lines("test_imports").unwrap_or_default(), text(problem, "test_setup_code"));
+            let imports = lines("test_imports").unwrap_or_default();
+            let setup = text(problem, "test_setup_code");
             (String::new(), format!("\n{imports}\n{setup}\n{tests}\n"))
         }
         None if language == "python" => {

@@ -82,8 +82,8 @@ fn add(
     if let Some(index) = problems.find(&samples::task_id(line)?)? {
         let reply = line.string("solution")?.unwrap_or_else(|| text(line, "completion"));
         let problem = problems.load(index)?;
-        let (sample, wanted) =
-            (samples::sample(line, || Ok(problem.prompt.clone()))?, problem.entry_point.as_deref());
+        let sample = samples::sample(line, || Ok(problem.prompt.clone()))?;
+        let wanted = problem.entry_point.as_deref();
         let solution = answer::solution(&sample, &problem, wanted.as_slice(), options).unwrap_or_default();
         tasks[index].push(Graded {
             reply,
@@ -123,7 +123,8 @@ fn live_code_bench(problems: &Problems, tasks: &[Vec<Graded>]) -> Result<Value, 
     let mut order: Vec<_> = (0..tasks.len()).collect();
     order.sort_by_key(|index| &problems.tasks[*index].id);
     let entry = |index: usize| {
-        let (record, graded) = (problems.record(index)?, &tasks[index]);
+        let record = problems.record(index)?;
+        let graded = &tasks[index];
         let mut entry = json!({});
         for name in KEPT.split(' ') {
             entry[name] = record.get(name)?.unwrap_or_default();

@@ -63,7 +63,8 @@ impl Grader {
 
     /// `position` counts the samples of its task that came right before it.
     pub fn pending_result(self: Arc<Self>, entry: Entry, position: usize) -> PendingResult {
-        let (task, options) = (&self.problems.tasks[entry.task], &self.options);
+        let task = &self.problems.tasks[entry.task];
+        let options = &self.options;
         let settings = format!(
             "{} ms, {} ms in all, {} MiB, all packages {}, strict {}, same process {}, extract code {}, reasoning {}",
             options.timeout_ms.unwrap_or(task.rule.wall_ms),
@@ -90,7 +91,8 @@ impl Grader {
         } else {
             0
         };
-        let (place, bytes) = (entry.place, entry.fields.text().len() + row_bytes);
+        let place = entry.place;
+        let bytes = entry.fields.text().len() + row_bytes;
         let shared = Arc::new((self, entry));
         let for_work = shared.clone();
         let work = async move {

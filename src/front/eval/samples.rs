@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::problems::{Problems, short_id};
 use crate::front::records::formats;
 use crate::front::records::input::Input;
-use crate::front::records::reader::Place;
+use crate::front::records::reader::Position;
 use crate::grading::row::{self, IDS, first_text};
 use crate::object::Object;
 use crate::protocol::Sample;
@@ -21,7 +21,7 @@ const BESIDE_LISTS: &[&str] =
     &["output_list", "graded_list", "pass@1", "metadata", "question_content", "prompt", "tests"];
 
 pub struct Entry {
-    pub place: Place,
+    pub place: Position,
     /// With a `task_id`, and with one item in place of a list.
     pub fields: Object,
     /// Its index in [`Problems::tasks`].
@@ -54,7 +54,7 @@ pub fn read(input: &Input, problems: Arc<Problems>) -> Result<impl Iterator<Item
     }))
 }
 
-fn of_record(mut fields: Object, place: Place, problems: &Problems) -> Result<Vec<Entry>, String> {
+fn of_record(mut fields: Object, place: Position, problems: &Problems) -> Result<Vec<Entry>, String> {
     if let Some(cause) = formats::of_table(&fields) {
         return Err(cause);
     }

@@ -74,8 +74,9 @@ impl Tally for Score {
 
     fn count(&mut self, result: &Object) {
         let Ok(Some(index)) = samples::task_id(result).and_then(|id| self.problems.find(&id)) else { return };
-        let (verdict, words, task) =
-            (verdict_of(result), text(result, "result"), &self.problems.tasks[index]);
+        let verdict = verdict_of(result);
+        let words = text(result, "result");
+        let task = &self.problems.tasks[index];
         *self.verdicts.entry(verdict.to_string()).or_default() += 1;
         if verdict == Verdict::NotJudged {
             let cause = words.trim_start_matches("not judged: ");

@@ -123,7 +123,8 @@ fn warnings(score: &Score, setting: &Setting) -> Vec<String> {
     let inside = score.judged_tasks().filter(|(task, it)| it.same_process && is_exception(task));
     let inside: Vec<_> = inside.map(|(task, _)| task.id.clone()).collect();
     if !inside.is_empty() {
-        let (count, ids) = (inside.len(), some_of(&inside));
+        let count = inside.len();
+        let ids = some_of(&inside);
         warnings.push(format!(
             "the tests of {count} tasks had to run in the sample's process, and --strict refuses those: {ids}"
         ));
@@ -149,7 +150,9 @@ fn warnings(score: &Score, setting: &Setting) -> Vec<String> {
 impl Summary {
     pub fn new(score: &Score, setting: Setting) -> Self {
         let ks = if setting.ks.is_empty() { &USUAL_KS[..] } else { setting.ks };
-        let (mut rules, mut suites, mut by_difficulty) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let mut rules = Vec::new();
+        let mut suites = Vec::new();
+        let mut by_difficulty = BTreeMap::new();
         for task in &score.problems.tasks {
             let terms = Terms::new(task, &setting);
             suites.extend((!suites.contains(&terms.suite)).then_some(terms.suite));

@@ -41,8 +41,10 @@ pub async fn read_bytes(
     if request.body().size_hint().lower() > most as u64 {
         return Err(too_large().into());
     }
-    let (started, mut chunks) = (Instant::now(), request.into_body().into_data_stream());
-    let (mut bytes, mut share) = (Vec::new(), Share::None);
+    let started = Instant::now();
+    let mut chunks = request.into_body().into_data_stream();
+    let mut bytes = Vec::new();
+    let mut share = Share::None;
     loop {
         let earned = started + Duration::from_secs_f64(bytes.len() as f64 / SLOWEST_RATE);
         let chunk = match timeout_at(earned.min(Instant::now()) + GRACE, chunks.next()).await {

@@ -26,7 +26,7 @@ pub struct Gateway {
     pub client: ReconnectingClient,
     /// A connection's file operations wait for its cells, so sandboxes have a connection for each of the two.
     cells: OnceCell<ReconnectingClient>,
-    errands: OnceCell<ReconnectingClient>,
+    operations: OnceCell<ReconnectingClient>,
     turns: Semaphore,
     sandbox_requests: Arc<Semaphore>,
     tunnels: Arc<Semaphore>,
@@ -49,7 +49,7 @@ impl Gateway {
             common,
             tenant: tenant.unwrap_or(UNNAMED.into()),
             cells: OnceCell::new(),
-            errands: OnceCell::new(),
+            operations: OnceCell::new(),
             turns: Semaphore::new(MOST_RUNS),
             sandbox_requests: Arc::new(Semaphore::new(MOST_RUNS)),
             tunnels: Arc::new(Semaphore::new(MOST_TUNNELS)),
@@ -83,8 +83,8 @@ impl Gateway {
         self.connected(&self.cells).await
     }
 
-    pub async fn for_errands(&self) -> Result<Client, Error> {
-        self.connected(&self.errands).await
+    pub async fn for_operations(&self) -> Result<Client, Error> {
+        self.connected(&self.operations).await
     }
 
     async fn connected(&self, client: &OnceCell<ReconnectingClient>) -> Result<Client, Error> {

@@ -65,7 +65,8 @@ async fn admit(State(tenants): State<Arc<Tenants>>, mut request: Request) -> Res
     let Common { access, metrics, .. } = &*tenants.common;
     let guarded = access.guard(&request, e2b::named_app(request.headers()).as_ref());
     let pass = access.identify(&mut request);
-    let (target, is_e2b) = (e2b::Target::of(&request), e2b::is_control(request.uri().path()));
+    let target = e2b::Target::of(&request);
+    let is_e2b = e2b::is_control(request.uri().path());
     let watch = metrics.watch(match &target {
         Some(target) => target.kind(),
         None if is_e2b => e2b::CONTROL,
@@ -91,7 +92,7 @@ async fn admit(State(tenants): State<Arc<Tenants>>, mut request: Request) -> Res
     };
     let response = match answer.await {
         Ok(response) => response,
-        Err(refusal) if is_e2b => e2b::Fault::from(refusal).into_response(),
+        Err(refusal) if is_e2b => e2b::E2bError::from(refusal).into_response(),
         Err(refusal) => refusal.into_response(),
     };
     watch.finish(response.status());

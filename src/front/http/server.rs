@@ -48,7 +48,8 @@ fn most_connections() -> usize {
 }
 
 pub async fn serve(listener: TcpListener, app: Router, stop: impl Future, common: Arc<Common>) {
-    let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
+    let connections = TaskTracker::new();
+    let stopping = CancellationToken::new();
     let places = Arc::new(Semaphore::new(most_connections()));
     let accepting = async {
         loop {

@@ -188,13 +188,15 @@ fn pick<'a, T>(
 }
 
 fn index(file: &File) -> Result<HashMap<PathBuf, (u64, u64)>> {
-    let (mut members, mut links) = (HashMap::new(), Vec::new());
+    let mut members = HashMap::new();
+    let mut links = Vec::new();
     for (count, entry) in tar::Archive::new(file).entries_with_seek()?.enumerate() {
         if count == MAX_MEMBERS {
             bail!("it has more than {MAX_MEMBERS} members");
         }
         let entry = entry?;
-        let (name, kind) = (tidy(&entry.path()?), entry.header().entry_type());
+        let name = tidy(&entry.path()?);
+        let kind = entry.header().entry_type();
         match entry.link_name()? {
             // Older versions of `docker save` link a layer that an image has twice.
             Some(target) if kind.is_symlink() => {

@@ -53,7 +53,8 @@ impl<'a> Copier<'a> {
 
     /// Copies one entry to `name`, and says whether it is a folder. An opaque one hides what lower layers have there.
     pub fn add(&mut self, path: &Path, name: &Path, found: &Metadata, is_opaque: bool) -> Result<bool> {
-        let (copy, kind) = (self.draft.files().join(name), found.file_type());
+        let copy = self.draft.files().join(name);
+        let kind = found.file_type();
         if name.as_os_str().is_empty() {
             std::os::unix::fs::lchown(copy, Some(self.store.root_id()), Some(self.store.root_id()))?;
             return Ok(true);
@@ -134,7 +135,8 @@ fn is_same(one: &File, other: &File) -> Result<bool> {
     }
     let [mut one, mut other] = [one, other].map(|file| BufReader::with_capacity(1 << 17, file));
     loop {
-        let (ours, theirs) = (one.fill_buf()?, other.fill_buf()?);
+        let ours = one.fill_buf()?;
+        let theirs = other.fill_buf()?;
         let length = ours.len().min(theirs.len());
         if length == 0 || ours[..length] != theirs[..length] {
             return Ok(ours.is_empty() && theirs.is_empty());

@@ -33,7 +33,9 @@ fn file_header(name: &str, size: u64) -> Result<Header> {
 pub fn export(store: &mut Layers, images: &[Exported]) -> Result<File> {
     let file = store.spare_file()?;
     let describe = |kind: &str, digest: &str, size| json!({ "mediaType": kind, "digest": format!("sha256:{digest}"), "size": size });
-    let (mut index, mut for_docker, mut texts) = (Vec::new(), Vec::new(), Vec::new());
+    let mut index = Vec::new();
+    let mut for_docker = Vec::new();
+    let mut texts = Vec::new();
     for Exported { layers, config, tags } in images {
         let (digest, size) = append_layer(store, layers, &file)?;
         let rootfs = json!({ "type": "layers", "diff_ids": [format!("sha256:{digest}")] });

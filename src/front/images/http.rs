@@ -109,7 +109,9 @@ pub fn download(
     bar: &ProgressBar,
     request: impl Fn(&[(&str, String)]) -> Result<Response>,
 ) -> Result<()> {
-    let (mut size, mut attempt, mut buffer) = (0, 0, vec![0; 1 << 16]);
+    let mut size = 0;
+    let mut attempt = 0;
+    let mut buffer = vec![0; 1 << 16];
     loop {
         attempt += 1;
         let range = Vec::from_iter((size > 0).then(|| ("range", format!("bytes={size}-"))));

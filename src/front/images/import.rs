@@ -80,7 +80,8 @@ pub fn pull(store: &mut Layers, reference: Reference, guest: Option<Guest>) -> R
         return Ok(image);
     }
     let bar = bar(format!("pulling {} of {} layers", wanted.len(), image.layers.len()), total);
-    let (mut queue, mut downloads) = (Vec::new(), Vec::<Receiver<Result<File>>>::new());
+    let mut queue = Vec::new();
+    let mut downloads = Vec::<Receiver<Result<File>>>::new();
     for layer in wanted {
         let (done, download) = channel();
         queue.insert(0, (layer, store.spare_file()?, done));

@@ -24,7 +24,8 @@ static SUBORDINATE: OnceLock<Subordinate> = OnceLock::new();
 /// Lets a user without root mount, and enter those of their own folders that an image has closed. Their subordinate ids
 /// become the ids of an image, and their own comes after those. The process must have one thread.
 pub fn enter_user_namespace() -> Result<()> {
-    let (uid, gid) = (Uid::effective(), Gid::effective());
+    let uid = Uid::effective();
+    let gid = Gid::effective();
     if uid.is_root() {
         return Ok(());
     }

@@ -192,7 +192,8 @@ impl Layers {
     pub fn keep(&self, draft: Draft, id: &LayerId, survey: Option<Record>) -> Result<()> {
         let keep = || -> Result<()> {
             let mut about = About { survey, ..About::default() };
-            let (shares, new) = (self.storage.files().exists(), draft.contents());
+            let shares = self.storage.files().exists();
+            let new = draft.contents();
             walk(&draft.files(), |path, found| {
                 if shares
                     && found.is_file()
@@ -243,7 +244,8 @@ impl Layers {
     /// Turns a file into a stub. Its content goes to the folder `new`, unless the store has it. Returns the content's name.
     fn hollow_out(&self, path: &Path, found: &fs::Metadata, new: &Path) -> Result<String> {
         let content = Hashing::new(File::open(path)?).finish()?;
-        let (stored, mut attributes) = (content_path(&content), Attributes::read(path, found, is_files_own)?);
+        let stored = content_path(&content);
+        let mut attributes = Attributes::read(path, found, is_files_own)?;
         if !self.storage.files().join(&stored).exists() && !new.join(&content).exists() {
             fill(&File::create_new(new.join(&content))?, File::open(path)?)?;
         }

@@ -46,7 +46,8 @@ fn fill(store: &Layers, image: &Image, draft: &Draft) -> Result<Record> {
         ..Record::default()
     };
     record.env.retain(|name, _| !NOT_FROM_IMAGE.contains(&name.as_str()));
-    let (root, mut opened) = (store.storage.mount_point(), HashSet::new());
+    let root = store.storage.mount_point();
+    let mut opened = HashSet::new();
     let mounted = store.mount(&image.layers, draft)?;
     let mut candidates =
         record.path.iter().flat_map(|folder| ["python3", "python"].map(|name| folder.join(name)));

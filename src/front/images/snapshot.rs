@@ -35,10 +35,12 @@ pub fn copy(store: &mut Layers, disk: &Path, save: &Save) -> Result<Vec<(usize, 
 }
 
 pub fn keep(store: &mut Layers, copies: Vec<(usize, Draft, About)>, save: Save) -> Result<Added> {
-    let (mut stacks, mut sizes) = (save.stacks, BTreeMap::new());
+    let mut stacks = save.stacks;
+    let mut sizes = BTreeMap::new();
     for (number, draft, about) in copies {
         stacks.resize(stacks.len().max(number + 1), Vec::new());
-        let (stack, mut bytes) = (&mut stacks[number], about.all_bytes());
+        let stack = &mut stacks[number];
+        let mut bytes = about.all_bytes();
         stack.push(if save.options.is_compact && save.is_image {
             let id = id_after(stack, &random()?);
             store.keep(draft, &id, None).map(|()| id)?
@@ -86,7 +88,8 @@ fn contents_in(store: &Layers, layers: &[LayerId]) -> Earlier {
 
 /// One layer in place of all but the first `kept`. The kernel says what each path that they touch has become.
 fn merge(store: &mut Layers, layers: &[LayerId], kept: usize) -> Result<(Draft, About)> {
-    let (mut touched, mut replaced) = (HashSet::<PathBuf>::new(), HashSet::<PathBuf>::new());
+    let mut touched = HashSet::<PathBuf>::new();
+    let mut replaced = HashSet::<PathBuf>::new();
     for top in layers[kept..].iter().map(|id| store.storage.layer(id)) {
         walk(&top, |path, found| {
             let is_marked =

@@ -130,7 +130,8 @@ pub fn prune(storage: &Storage, how: Prune) -> Result<Pruned> {
             None => fs::remove_file(entry)?,
         }
     }
-    let (mut kept, pinned) = (Vec::new(), pinned(storage)?);
+    let mut kept = Vec::new();
+    let pinned = pinned(storage)?;
     for folder in entries(storage.layers()) {
         let Ok(id) = LayerId::try_from(name_of(&folder)) else { continue };
         if pinned.contains(&id) {
@@ -183,7 +184,8 @@ fn pinned(storage: &Storage) -> Result<HashSet<LayerId>> {
 
 /// The disk that these layers take together.
 pub fn measure(storage: &Storage, layers: &[LayerId]) -> u64 {
-    let (mut bytes, mut contents) = (0, HashMap::new());
+    let mut bytes = 0;
+    let mut contents = HashMap::new();
     for about in layers.iter().filter_map(|id| About::read(storage, id).ok()) {
         bytes += about.bytes;
         contents.extend(about.contents);

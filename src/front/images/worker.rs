@@ -45,7 +45,8 @@ pub fn main(dir: &Path, server: Channel, disk: Option<BorrowedFd>) -> i32 {
     let copy = |fd: BorrowedFd| fd.try_clone_to_owned();
     let (Ok(copied), Ok(disk)) = (copy(server.as_fd()), disk.map(copy).transpose()) else { return 1 };
     drop(server);
-    let (server, disk) = (Channel::from(copied), disk.as_ref().map(AsFd::as_fd));
+    let server = Channel::from(copied);
+    let disk = disk.as_ref().map(AsFd::as_fd);
     // It must not keep other sessions' disks mounted.
     let closed = sys::fd::close_all_but(&Vec::from_iter(disk.into_iter().chain([server.as_fd()])));
     let (Ok(()), [Ok(_in), Ok(_out), Ok(_error)]) = (closed, ["/dev/null"; 3].map(File::open)) else {

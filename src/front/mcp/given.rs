@@ -13,7 +13,8 @@ const MAX_LISTED: usize = 200;
 const CHUNK_BYTES: u64 = 4 << 20;
 
 pub fn list_files(sandbox: &Sandbox, path: &str) -> Result<String, Error> {
-    let (folders, mut lines) = (&sandbox.settings.in_dirs, Vec::new());
+    let folders = &sandbox.settings.in_dirs;
+    let mut lines = Vec::new();
     for Found { folder, files, is_whole, .. } in inbox::find(folders, path)? {
         // One folder's own name tells the model nothing.
         let base = if folders.len() > 1 { folder.name() } else { Path::new("") };
@@ -42,7 +43,8 @@ pub async fn add_file(sandbox: &Sandbox, path: &str) -> Result<String, Error> {
 }
 
 async fn copy(found: &Found<'_>, session: &Session) -> Result<Vec<String>, Error> {
-    let (parent, mut names) = (found.path.parent().unwrap_or(Path::new("")), Vec::new());
+    let parent = found.path.parent().unwrap_or(Path::new(""));
+    let mut names = Vec::new();
     for (path, size) in &found.files {
         let name = path.strip_prefix(parent).unwrap_or(path).to_string_lossy().into_owned();
         let unreadable = |error| ErrorReply::invalid(format!("cannot read {name:?}: {error}"));

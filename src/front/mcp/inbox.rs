@@ -82,7 +82,9 @@ impl Folder {
 
     /// Breadth first, so that a walk which is cut short has the files nearest the top.
     fn walk(&self, top: PathBuf, files: &mut Vec<(PathBuf, u64)>) -> io::Result<()> {
-        let (mut folders, mut seen, mut outcome) = (std::collections::VecDeque::from([top]), 0, Ok(()));
+        let mut folders = std::collections::VecDeque::from([top]);
+        let mut seen = 0;
+        let mut outcome = Ok(());
         while let Some(path) = folders.pop_front() {
             let Ok(folder) = self.open(&path) else {
                 outcome = Err(Errno::EACCES.into());

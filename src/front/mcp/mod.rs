@@ -61,7 +61,7 @@ struct Program {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Place {
+struct PathArgument {
     path: Option<String>,
 }
 
@@ -80,7 +80,7 @@ impl Server {
             let program: Program = arguments(&request)?;
             sandbox.request(program.language.as_deref(), program.code)
         };
-        let path = || arguments(&request).map(|place: Place| place.path);
+        let path = || arguments(&request).map(|place: PathArgument| place.path);
         Ok(match &*request.name {
             tools::RUN_CODE => self.answer(sandbox.run(program()?).await?, false, context).await?,
             tools::RUN_IN_SESSION => {

@@ -33,7 +33,8 @@ pub fn show(files: &[Artifact]) -> (Vec<ContentBlock>, usize) {
 /// The decoder refuses one that takes more than 512 MiB.
 fn fit(data: &[u8]) -> Option<(Vec<u8>, ImageFormat)> {
     let reader = ImageReader::new(Cursor::new(data)).with_guessed_format().ok()?;
-    let (format, mut picture) = (reader.format()?, reader.decode().ok()?);
+    let format = reader.format()?;
+    let mut picture = reader.decode().ok()?;
     if picture.width().max(picture.height()) > MAX_SIDE {
         picture = picture.thumbnail(MAX_SIDE, MAX_SIDE);
     } else if data.len() <= MAX_BYTES {

@@ -86,7 +86,8 @@ pub fn result(
 }
 
 fn output(result: &RunResult, max_chars: usize) -> Vec<String> {
-    let (stdout, stderr) = (terminal::settle(&result.stdout), terminal::settle(&result.stderr));
+    let stdout = terminal::settle(&result.stdout);
+    let stderr = terminal::settle(&result.stderr);
     let shown = display::text(result);
     let sections = [
         ("", &*stdout, result.stdout_truncated),
@@ -136,7 +137,8 @@ fn trim(text: &str, most: usize) -> Cow<'_, str> {
     }
     let head: usize = text.chars().take(most - most / 2).map(char::len_utf8).sum();
     let tail: usize = text.chars().rev().take(most / 2).map(char::len_utf8).sum();
-    let (head, tail) = (&text[..head], &text[text.len() - tail..]);
+    let head = &text[..head];
+    let tail = &text[text.len() - tail..];
     format!("{head}\n[... {} characters cut ...]\n{tail}", length - most).into()
 }
 

@@ -71,7 +71,9 @@ impl Sandbox {
 
     pub async fn run(&self, request: RunRequest) -> Result<RunResult, Error> {
         let Settings { allow, limits, files, .. } = &self.settings;
-        let (allow, files, open_network) = (allow.clone(), files.clone(), self.settings.open_network);
+        let allow = allow.clone();
+        let files = files.clone();
+        let open_network = self.settings.open_network;
         // A system session's disk has a ceiling of its own, far above that of a fresh jail.
         let limits = Limits { disk_mb: limits.disk_mb.filter(|_| !self.settings.system), ..*limits };
         let request = RunRequest { allow, open_network, limits, files, ..request };

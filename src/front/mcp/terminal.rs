@@ -13,7 +13,10 @@ pub fn settle(text: &str) -> Cow<'_, str> {
     if !text.contains(['\r', '\x1b', '\x08']) {
         return text.into();
     }
-    let (mut lines, mut row, mut at_start, mut done) = (vec![String::new()], 0, false, 0);
+    let mut lines = vec![String::new()];
+    let mut row = 0;
+    let mut at_start = false;
+    let mut done = 0;
     for control in CONTROL.find_iter(text) {
         if control.start() > done {
             if std::mem::take(&mut at_start) {

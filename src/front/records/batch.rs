@@ -17,7 +17,8 @@ pub fn pending_result(
 ) -> PendingResult {
     // An unreadable line is never final, so its key need not tell one from another.
     let text = object.as_ref().map_or("", Object::text);
-    let (key, bytes) = (results::key(&["batch", text]), text.len());
+    let key = results::key(&["batch", text]);
+    let bytes = text.len();
     let work = async move {
         let reply = match &object {
             Ok(object) if object.raw("id").is_none() => Object::new().with("id", position),

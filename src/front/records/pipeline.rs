@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 
-use super::reader::Place;
+use super::reader::Position;
 use super::results::{Earlier, EarlierLines, KEY_FIELD, Results};
 use crate::client::Error;
 use crate::object::Object;
@@ -25,7 +25,7 @@ const WAITING_BYTES: usize = 16 << 20;
 
 /// One record's result, which is worked out only when `work` is awaited.
 pub struct PendingResult {
-    pub place: Place,
+    pub place: Position,
     /// From [`super::results::key`].
     pub key: String,
     /// Asked about an earlier result whose key is not `key`, and so may have an older format.
@@ -88,7 +88,9 @@ impl Pipeline {
     ) -> Result<Ended> {
         let interrupted = interruption()?;
         let (sender, steps) = mpsc::channel(2);
-        let (earlier, name, is_final) = (self.results.earlier.take(), self.results.name.clone(), T::is_final);
+        let earlier = self.results.earlier.take();
+        let name = self.results.name.clone();
+        let is_final = T::is_final;
         let environment = self.environment.take();
         let to_do = to_do.map(move |pending| match &environment {
             Some(name) => {
@@ -136,12 +138,16 @@ impl Pipeline {
     ) -> Result<Ended> {
         // Runs that sleep hold no slot, so the daemon can use many more runs than it has slots.
         let most_running = (self.slots as usize * 16).clamp(32, 1000);
-        let (mut running, mut running_bytes) = (FuturesUnordered::new(), 0);
+        let mut running = FuturesUnordered::new();
+        let mut running_bytes = 0;
         let (mut waiting, mut waiting_bytes) = (HashMap::<u64, Object>::new(), 0);
-        let (mut taken, mut written, mut kept) = (0, 0, 0);
-        let (mut reading, mut input) = (true, Ok(()));
-        let (unwritable, shares_screen) =
-            (format!("cannot write {}", self.results.name), self.results.is_terminal());
+        let mut taken = 0;
+        let mut written = 0;
+        let mut kept = 0;
+        let mut reading = true;
+        let mut input = Ok(());
+        let unwritable = format!("cannot write {}", self.results.name);
+        let shares_screen = self.results.is_terminal();
         loop {
             let has_room = running.len() < most_running
                 && running_bytes < RUNNING_BYTES
@@ -238,7 +244,8 @@ fn plan(
 
 /// Yields the exit code on Ctrl-C or SIGTERM.
 fn interruption() -> io::Result<oneshot::Receiver<u8>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let (sender, receiver) = oneshot::channel();
     tokio::spawn(async move {
         let code = 128

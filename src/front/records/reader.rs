@@ -12,13 +12,13 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// Where a record starts.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct Position {
     pub line: u64,
     /// Its position in a JSON array, which may be all on one line.
     item: Option<u64>,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "line {}", self.line)?;
         self.item.map_or(Ok(()), |item| write!(f, ", item {item}"))
@@ -26,7 +26,7 @@ impl fmt::Display for Place {
 }
 
 pub struct Record {
-    pub place: Place,
+    pub place: Position,
     pub object: Result<Object, ErrorReply>,
 }
 
@@ -137,7 +137,9 @@ impl Records {
 
     /// An array's item, up to the comma or bracket that follows it.
     fn keep_item(&mut self) -> io::Result<()> {
-        let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
+        let mut depth = 0_usize;
+        let mut in_string = false;
+        let mut escaped = false;
         while let Some(byte) = self.peek()? {
             match byte {
                 b'\n' => (in_string, escaped) = (false, false),
@@ -158,7 +160,7 @@ impl Records {
     fn read(&mut self) -> io::Result<Option<Record>> {
         loop {
             let first = self.skip_blanks()?;
-            let mut place = Place { line: self.line, item: None };
+            let mut place = Position { line: self.line, item: None };
             let broken = |cause| Ok(Some(Record { place, object: Err(ErrorReply::invalid(cause)) }));
             match (&mut self.layout, first) {
                 (Layout::Array { .. }, None) => {
@@ -206,7 +208,7 @@ impl Records {
     }
 }
 
-fn parse(mut place: Place, text: Vec<u8>, most_bytes: usize) -> Record {
+fn parse(mut place: Position, text: Vec<u8>, most_bytes: usize) -> Record {
     if text.len() > most_bytes {
         let message = format!("it is longer than {} MiB", most_bytes >> 20);
         return Record { place, object: Err(ErrorReply::new(ErrorCode::TooLarge, message)) };

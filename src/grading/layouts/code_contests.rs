@@ -33,7 +33,8 @@ fn read(row: &Object) -> Result<Problem, String> {
     let mut all = Vec::new();
     for name in ["public_tests", "private_tests", "generated_tests"] {
         // Hugging Face turns a list of tests into two lists.
-        let (columns, list) = (nested_object(row, name)?, nested(row, name)?);
+        let columns = nested_object(row, name)?;
+        let list = nested(row, name)?;
         let pairs = match (&columns, &list) {
             (Some(it), _) => {
                 cases::two_lists(it.raw("input").unwrap_or("[]"), it.raw("output").unwrap_or("[]"))?

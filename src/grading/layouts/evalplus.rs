@@ -69,7 +69,8 @@ fn mended(row: &Object) -> Result<String, String> {
 }
 
 fn read_inputs(row: &Object, mbpp_number: u32) -> Result<Problem, String> {
-    let (prompt, entry_point) = (needed(row, "prompt")?, needed(row, "entry_point")?);
+    let prompt = needed(row, "prompt")?;
+    let entry_point = needed(row, "entry_point")?;
     let inputs = |name| row::nested(row, name).map(|json| json.unwrap_or_default().into_owned());
     let tests = Tests::Inputs(InputTests {
         base: inputs("base_input")?,

@@ -34,7 +34,8 @@ fn language(row: &Object) -> Option<String> {
 
 fn read(row: &Object) -> Result<Problem, String> {
     let language = language(row).ok_or("its \"task_id\" names no language, as \"Go/0\" does")?;
-    let (mut prompt, test) = (needed(row, "prompt")?, format!("\n{}\n", needed(row, "test")?));
+    let mut prompt = needed(row, "prompt")?;
+    let test = format!("\n{}\n", needed(row, "test")?);
     // HumanEval-X's Rust prompts are only the comment.
     if language == "rust" && prompt.trim_end().ends_with("*/") {
         prompt += &text(row, "declaration");

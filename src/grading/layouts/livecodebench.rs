@@ -24,7 +24,8 @@ const MOST_UNPACKED_BYTES: u64 = 1 << 30;
 
 fn read(row: &Object) -> Result<Problem, String> {
     let list = |name| unpacked(row.raw(name).unwrap_or("[]")).map_err(|cause| format!("{name:?}: {cause}"));
-    let (public, private) = (list("public_test_cases")?, list("private_test_cases")?);
+    let public = list("public_test_cases")?;
+    let private = list("private_test_cases")?;
     let mut tests = cases::listed(&public)?;
     tests.extend(cases::listed(&private)?);
     let function = row.raw("metadata").and_then(cases::function_in_metadata);

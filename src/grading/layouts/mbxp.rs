@@ -23,8 +23,9 @@ const RULE: Rule = Rule::per_sample(15, "the solution and its test run to their 
 
 /// Models wrote its canonical solutions.
 fn read(row: &Object) -> Result<Problem, String> {
-    let (language, prompt, test) =
-        (language_name(&needed(row, "language")?), needed(row, "prompt")?, needed(row, "test")?);
+    let language = language_name(&needed(row, "language")?);
+    let prompt = needed(row, "prompt")?;
+    let test = needed(row, "test")?;
     if language == "python" {
         return humaneval::with_orders(
             row,

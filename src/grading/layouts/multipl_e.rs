@@ -23,7 +23,8 @@ pub const LAYOUT: Layout = Layout {
 };
 
 fn read(row: &Object) -> Result<Problem, String> {
-    let (language, prompt) = (language_name(&needed(row, "language")?), needed(row, "prompt")?);
+    let language = language_name(&needed(row, "language")?);
+    let prompt = needed(row, "prompt")?;
     let test = needed(row, "tests")?;
     let seconds = match language.as_str() {
         "javascript" | "ruby" | "r" | "rust" => 5,
@@ -37,7 +38,8 @@ fn read(row: &Object) -> Result<Problem, String> {
         let orders = Orders { sources: vec![test], entry_points, ..Orders::default() };
         return humaneval::with_orders(row, orders, rule, Reference::Trusted);
     }
-    let (in_language, tests_close_it) = (language.clone(), test.trim_start().starts_with('}'));
+    let in_language = language.clone();
+    let tests_close_it = test.trim_start().starts_with('}');
     let prepare = Box::new(move |solution: &str| match tests_close_it {
         true => reopened(solution, &in_language),
         false => solution.to_owned(),

@@ -38,7 +38,8 @@ pub enum Change {
 }
 
 pub fn examine(call: &Notification) -> Call {
-    let (caller, args) = (Caller(call.thread), call.args);
+    let caller = Caller(call.thread);
+    let args = call.args;
     let at = |change, folder: usize| caller.change(change, args[folder] as i32, args[folder + 1]);
     let plain = |change, path: usize| caller.change(change, libc::AT_FDCWD, args[path]);
     match call.number {

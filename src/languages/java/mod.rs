@@ -40,7 +40,9 @@ fn java_classes(code: &str) -> JavaClasses {
     let tokens = pattern!(
         r"[{};]|\bpublic\b|\.\s*class\b|\b(?:class|interface|enum)\s+([\w$]+)|\brecord\s+([\w$]+)\s*[(<]|\bvoid\s+main\s*\("
     );
-    let (mut public, mut first, mut first_main) = (None, None, None);
+    let mut public = None;
+    let mut first = None;
+    let mut first_main = None;
     // The top-level types that have a `main`.
     let mut top_mains = HashSet::new();
     // The name of each open brace's type, if it belongs to one.

@@ -59,7 +59,8 @@ impl Report {
         let Ok(mut report) = serde_json::from_slice::<Self>(lines.next().unwrap_or_default()) else {
             return Self { exit_code: 1, value: None, exception: None, display: Vec::new(), warning: None };
         };
-        let (mut values_left, mut left_out) = (MAX_JSON_VALUES, false);
+        let mut values_left = MAX_JSON_VALUES;
+        let mut left_out = false;
         // The value comes last. Without it, clients would take the thing before for it.
         let last = report.value.as_ref().and_then(|_| lines.next_back());
         for line in lines.by_ref().take(MAX_SHOWN - usize::from(last.is_some())).chain(last) {

@@ -102,10 +102,12 @@ pub fn first_offence(lists: &ImportLists, code: &str, given: &HashSet<&str>) -> 
     fn set(list: &[String]) -> HashSet<&str> {
         list.iter().map(String::as_str).collect()
     }
-    let (blocked, allowed) = (set(&lists.blocked), lists.allowed.as_deref().map(set));
+    let blocked = set(&lists.blocked);
+    let allowed = lists.allowed.as_deref().map(set);
     scan(&statements(code)).iter().find_map(|import| {
         // A name that is taken from a package may be a module itself.
-        let (target, package) = (import.target(), import.package());
+        let target = import.target();
+        let package = import.package();
         let is_unlisted = allowed.as_ref().is_some_and(|allowed| {
             !(among(allowed, &target) || package == "__future__" || given.contains(package))
         });

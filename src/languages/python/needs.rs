@@ -176,7 +176,8 @@ fn assumed(code: &str, imports: &[Import]) -> HashSet<String> {
     };
     let imported: HashSet<String> = imports.iter().map(Import::target).flat_map(with_packages).collect();
     let chains = pattern!(r"(?-u)\w+(?:\.\w+)+").find_iter(code).map(|chain| chain.as_str());
-    let (mut seen, mut assumed) = (HashSet::new(), HashSet::new());
+    let mut seen = HashSet::new();
+    let mut assumed = HashSet::new();
     for (first, rest) in chains.filter_map(|chain| chain.split_once('.')) {
         if let Some(module) =
             names.get(first).filter(|_| assumed.len() < MAX_NAMES && seen.insert((first, rest)))

@@ -31,7 +31,7 @@ const PIECE_TIME: Duration = Duration::from_secs(60);
 const STALL_TIME: Duration = Duration::from_secs(5);
 
 /// Room for so many requests of so many KiB together.
-pub struct Room {
+pub struct BufferShare {
     requests: Arc<Semaphore>,
     kib: Arc<Semaphore>,
     total_kib: usize,
@@ -41,10 +41,10 @@ pub struct Room {
 pub struct Ticket {
     places: Vec<OwnedSemaphorePermit>,
     /// Its tenant's, which exists for as long as that has a request.
-    reserve: Option<Arc<Room>>,
+    reserve: Option<Arc<BufferShare>>,
 }
 
-impl Room {
+impl BufferShare {
     fn new(requests: usize, bytes: usize) -> Self {
         let total_kib = (bytes >> 10).min(u32::MAX as usize);
         let requests = Semaphore::new(requests.min(Semaphore::MAX_PERMITS)).into();
@@ -63,9 +63,9 @@ impl Room {
 }
 
 pub struct Intake {
-    room: Room,
+    room: BufferShare,
     /// By tenant.
-    reserves: Mutex<HashMap<Arc<str>, Weak<Room>>>,
+    reserves: Mutex<HashMap<Arc<str>, Weak<BufferShare>>>,
     patience: Duration,
     /// Bytes of frames that are being read, or that wait for a ticket.
     arriving: AtomicUsize,
@@ -105,7 +105,7 @@ impl Intake {
     pub fn new(settings: &config::Scheduler) -> Self {
         let bytes = settings.queue_bytes();
         Self {
-            room: Room::new(settings.queue_requests.get() as usize, bytes),
+            room: BufferShare::new(settings.queue_requests.get() as usize, bytes),
             reserves: Mutex::default(),
             patience: Duration::from_millis(settings.busy_after_ms),
             arriving: 0.into(),
@@ -117,11 +117,11 @@ impl Intake {
     }
 
     /// The tenant's reserve, and whether another tenant has requests too.
-    fn reserve_of(&self, tenant: &Arc<str>) -> (Arc<Room>, bool) {
+    fn reserve_of(&self, tenant: &Arc<str>) -> (Arc<BufferShare>, bool) {
         let mut reserves = self.reserves.lock().unwrap_or_else(PoisonError::into_inner);
         reserves.retain(|_, reserve| reserve.strong_count() > 0);
         let reserve = reserves.get(tenant).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let reserve = Arc::new(Room::new(RESERVE_REQUESTS, RESERVE_BYTES));
+            let reserve = Arc::new(BufferShare::new(RESERVE_REQUESTS, RESERVE_BYTES));
             reserves.insert(tenant.clone(), Arc::downgrade(&reserve));
             reserve
         });
@@ -183,7 +183,8 @@ impl Intake {
         };
         let mut left = length;
         while left > 0 {
-            let (piece, kept) = (left.min(PIECE_BYTES), body.bytes.len());
+            let piece = left.min(PIECE_BYTES);
+            let kept = body.bytes.len();
             if kept > 0 && body.whole {
                 body.counted.1 += piece;
                 body.whole = self.arriving.fetch_add(piece, Ordering::Relaxed) + piece <= self.max_bytes;

@@ -43,7 +43,8 @@ impl Grants {
             network.allow.iter().chain(own.into_iter().flatten()).filter_map(Pattern::only_destination);
         let listed = named.filter(|to| network.may_grant(to) && rules.may_grant(to)).collect();
         let is_closed = network.allow.is_empty() || own.is_some_and(<[_]>::is_empty);
-        let (open, network) = (Some(rules.clone()), network.clone().into());
+        let open = Some(rules.clone());
+        let network = network.clone().into();
         (!is_closed).then(|| Self { listed, open, network, member: None, narrowed: Default::default() })
     }
 

@@ -73,7 +73,8 @@ impl Names {
                 let is_own = gate.grants.member().is_some_and(|member| member.is_called(&host));
                 match wants_address.then(|| if is_own { Some(OWN_ADDRESS) } else { self.0.add(host) }) {
                     Some(Some(address)) => {
-                        let (name, data) = (question.qname.clone(), RData::A(address.into()));
+                        let name = question.qname.clone();
+                        let data = RData::A(address.into());
                         reply.answers.push(ResourceRecord::new(name, CLASS::IN, SECONDS_TO_KEEP, data));
                     }
                     Some(None) => *reply.rcode_mut() = RCODE::ServerFailure,

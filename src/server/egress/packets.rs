@@ -36,8 +36,8 @@ impl<'a> Packet<'a> {
             TransportHeader::Udp(udp) => (udp.source_port, udp.destination_port, None),
             _ => return None,
         };
-        let (from, to) =
-            (SocketAddrV4::new(ip.source.into(), from), SocketAddrV4::new(ip.destination.into(), to));
+        let from = SocketAddrV4::new(ip.source.into(), from);
+        let to = SocketAddrV4::new(ip.destination.into(), to);
         Some(Self { whole, from, to, tcp, payload: payload.slice() })
     }
 
@@ -55,15 +55,15 @@ impl<'a> Packet<'a> {
 
     /// A datagram back to its sender.
     pub fn reply(&self, payload: &[u8]) -> Option<Vec<u8>> {
-        let (header, mut packet) =
-            (between(self.to, self.from).udp(self.to.port(), self.from.port()), Vec::new());
+        let header = between(self.to, self.from).udp(self.to.port(), self.from.port());
+        let mut packet = Vec::new();
         header.write(&mut packet, payload).ok().map(|()| packet)
     }
 
     /// Tells its sender that it cannot be delivered.
     pub fn refusal(&self, why: DestUnreachableHeader) -> Option<Vec<u8>> {
-        let (header, mut packet) =
-            (between(self.to, self.from).icmpv4(Icmpv4Type::DestinationUnreachable(why)), Vec::new());
+        let header = between(self.to, self.from).icmpv4(Icmpv4Type::DestinationUnreachable(why));
+        let mut packet = Vec::new();
         header.write(&mut packet, &self.whole[..self.whole.len().min(QUOTED_BYTES)]).ok().map(|()| packet)
     }
 }

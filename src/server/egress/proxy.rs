@@ -71,7 +71,7 @@ impl Stream for Metered {
 }
 
 /// One of [`MAX_OPEN`], held by everything that works for a connection.
-type Place = Arc<OwnedSemaphorePermit>;
+type Permit = Arc<OwnedSemaphorePermit>;
 
 impl Proxy {
     /// `fds` are init's: the listening socket, the channel on which it hears of what was not granted, and for a jail with
@@ -109,7 +109,8 @@ impl Server {
         work: impl Future<Output: Send> + Send + 'static,
     ) {
         let Route::Granted(to) = route else { return self.gate.spawn(work) };
-        let (gate, to) = (self.gate.clone(), to.clone());
+        let gate = self.gate.clone();
+        let to = to.clone();
         self.gate.spawn(async move {
             tokio::select! { _ = work => {}, () = gate.grants.revoked(&to, address) => {} }
         });
@@ -118,9 +119,13 @@ impl Server {
     async fn accept(self: Arc<Self>, socket: Listener) {
         while let Ok(place) = self.gate.places.clone().acquire_owned().await {
             let (client, _) = socket.accept().await;
-            let (server, place, kept) = (self.clone(), Arc::new(place), Arc::new(Kept::default()));
+            let server = self.clone();
+            let place = Arc::new(place);
+            let kept = Arc::new(Kept::default());
             let service = service_fn(move |request| {
-                let (server, place, kept) = (server.clone(), place.clone(), kept.clone());
+                let server = server.clone();
+                let place = place.clone();
+                let kept = kept.clone();
                 async move { server.serve(request, place, &kept).await.or_else(deny) }
             });
             let mut http = hyper::server::conn::http1::Builder::new();
@@ -135,10 +140,11 @@ impl Server {
     async fn serve(
         &self,
         request: Request<Incoming>,
-        place: Place,
+        place: Permit,
         kept: &Kept,
     ) -> Result<Response<Body>, Denial> {
-        let (uri, tunnel) = (request.uri(), request.method() == Method::CONNECT);
+        let uri = request.uri();
+        let tunnel = request.method() == Method::CONNECT;
         let malformed = |problem: &str| Denial::Told(StatusCode::BAD_REQUEST, problem.to_owned());
         let host =
             uri.host().ok_or_else(|| malformed("this is a proxy: send CONNECT, or a whole http:// URL"))?;
@@ -216,7 +222,7 @@ impl Server {
         mut request: Request<Incoming>,
         authority: &str,
         route: Route,
-        place: Place,
+        place: Permit,
         kept: &Kept,
     ) -> Result<Response<Body>, Denial> {
         let (Route::Granted(to) | Route::Own(to)) = &route;
@@ -245,7 +251,7 @@ impl Server {
         &self,
         route: &Route,
         upstream: Box<dyn Stream>,
-        place: Place,
+        place: Permit,
     ) -> hyper::Result<Sender> {
         let mut http = hyper::client::conn::http1::Builder::new();
         http.preserve_header_case(true).max_buf_size(BUFFER_BYTES);

@@ -69,7 +69,8 @@ async fn connect_to_peer(peer: &Jail, port: u16) -> Result<TcpStream, Unconnecte
 
 impl Router {
     async fn route(self: Arc<Self>) {
-        let (mut names, mut senders) = (Names::new(), Numbered::new(FIRST_SENDER));
+        let mut names = Names::new();
+        let mut senders = Numbered::new(FIRST_SENDER);
         let mut buffer = vec![0; MTU.into()];
         while let Some(whole) = self.device.receive(&mut buffer).await {
             if let Some(packet) = Packet::parse(whole).filter(|packet| *packet.from.ip() == OWN_ADDRESS) {

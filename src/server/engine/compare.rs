@@ -35,7 +35,8 @@ pub fn difference(output: &[u8], expected: &[u8], compare: Compare, tolerance: f
             .map(|number| format!("word {number}"))
         }
         Compare::Livecodebench => {
-            let (output, expected) = (String::from_utf8_lossy(output), String::from_utf8_lossy(expected));
+            let output = String::from_utf8_lossy(output);
+            let expected = String::from_utf8_lossy(expected);
             first_mismatch(output.trim().split('\n'), expected.trim().split('\n'), |a, b| {
                 is_same_line_or_decimals(a, b)
             })
@@ -131,13 +132,15 @@ struct Decimal {
 impl Decimal {
     fn parse(word: &[u8]) -> Option<Self> {
         let word = std::str::from_utf8(word).ok()?;
-        let (negative, rest) = (word.starts_with('-'), word.strip_prefix(['-', '+']).unwrap_or(word));
+        let negative = word.starts_with('-');
+        let rest = word.strip_prefix(['-', '+']).unwrap_or(word);
         if ["inf", "infinity"].iter().any(|name| rest.eq_ignore_ascii_case(name)) {
             return Some(Self { negative, digits: "inf".into(), exponent: 0 });
         }
         let (mantissa, exponent) = rest.split_once(['e', 'E']).unwrap_or((rest, "0"));
         let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
-        let (all, exponent) = ([whole, fraction].concat(), exponent.parse::<i64>().ok()?);
+        let all = [whole, fraction].concat();
+        let exponent = exponent.parse::<i64>().ok()?;
         if all.is_empty() || !all.bytes().all(|byte| byte.is_ascii_digit()) {
             return None;
         }

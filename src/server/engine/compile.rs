@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use super::bundle::Bundle;
 use super::cache::{Build, Compiled, Key};
 use super::context::Engine;
-use super::judge::Halt;
+use super::judge::EarlyEnd;
 use super::plan::Plan;
 use super::prepare;
 use super::tool::{Finished, Tool};
@@ -33,7 +33,7 @@ pub async fn build(
     plan: &Plan<'_>,
     runtime: &Runtime,
     caller: &Caller,
-) -> Result<Built, Halt> {
+) -> Result<Built, EarlyEnd> {
     let built = compile_or_find(engine, plan, runtime, caller).await;
     if built.as_ref().is_err_and(is_rejection) && !runtime.definition.sample.is_empty() {
         check_toolchain(engine, runtime, caller).await?;
@@ -42,14 +42,14 @@ pub async fn build(
 }
 
 /// Whether the compiler ended by itself, and without a program.
-fn is_rejection(halt: &Halt) -> bool {
-    matches!(halt, Halt::Verdict(result) if result.status == Status::CompileError && result.exit_code.is_some())
+fn is_rejection(early_end: &EarlyEnd) -> bool {
+    matches!(early_end, EarlyEnd::Verdict(result) if result.status == Status::CompileError && result.exit_code.is_some())
 }
 
 /// Compiles the runtime's sample, which the cache then keeps.
-async fn check_toolchain(engine: &Arc<Engine>, runtime: &Runtime, caller: &Caller) -> Result<(), Halt> {
-    let (definition, request) =
-        (&runtime.definition, RunRequest::code(&runtime.name, &runtime.definition.sample));
+async fn check_toolchain(engine: &Arc<Engine>, runtime: &Runtime, caller: &Caller) -> Result<(), EarlyEnd> {
+    let definition = &runtime.definition;
+    let request = RunRequest::code(&runtime.name, &runtime.definition.sample);
     let reading =
         Source { definition, code: &definition.sample, files: &request.files }.read(runtime.rules());
     let bounds = Bounds { compile_ms: SAMPLE_TIME_LIMIT_MS, ..Bounds::DEFAULTS };
@@ -65,14 +65,14 @@ async fn check_toolchain(engine: &Arc<Engine>, runtime: &Runtime, caller: &Calle
         style: Default::default(),
     };
     match compile_or_find(engine, &plan, runtime, caller).await {
-        Err(Halt::Verdict(result)) if result.status == Status::CompileError => {
+        Err(EarlyEnd::Verdict(result)) if result.status == Status::CompileError => {
             Err(ErrorReply::internal(format_args!(
                 "the toolchain of {} fails on a right program too: {:.1000}",
                 runtime.name, result.stderr
             ))
             .into())
         }
-        Err(Halt::Verdict(result)) if result.status == Status::Timeout => Ok(()),
+        Err(EarlyEnd::Verdict(result)) if result.status == Status::Timeout => Ok(()),
         other => other.map(drop),
     }
 }
@@ -82,18 +82,17 @@ async fn compile_or_find(
     plan: &Plan<'_>,
     runtime: &Runtime,
     caller: &Caller,
-) -> Result<Built, Halt> {
-    let (tool, optimize) = (
-        Tool::new(engine, runtime, plan.bounds.compile_ms, Some(plan)),
-        plan.request.optimize != Some(false),
-    );
+) -> Result<Built, EarlyEnd> {
+    let tool = Tool::new(engine, runtime, plan.bounds.compile_ms, Some(plan));
+    let optimize = plan.request.optimize != Some(false);
     let variables = tool.variables(optimize).starting_quickly(plan.starts_quickly());
     let mut argv = variables.expand(&runtime.definition.compile);
     if plan.style.has_case_runner {
         argv.extend(variables.expand(&runtime.definition.cases.compile));
     }
     let key = key(plan, runtime, &argv, &tool.bounds, &caller.peer.owner());
-    let (entry, mut cached) = (engine.builds.entry(key), true);
+    let entry = engine.builds.entry(key);
+    let mut cached = true;
     let compile = || async {
         cached = false;
         if let Some(prepared) = prepare::start(engine, plan, optimize) {
@@ -106,18 +105,18 @@ async fn compile_or_find(
         let products = products.iter().filter(|file| file.path.starts_with(BUILD));
         let products = Bundle::new(products.map(|file| (file.path.clone(), &file.data[..], file.executable)));
         let time_ms = result.execution_time_ms.unwrap_or_default();
-        Ok::<_, Halt>(Compiled::Built(Arc::new(Build {
+        Ok::<_, EarlyEnd>(Compiled::Built(Arc::new(Build {
             products: products.map_err(cannot("hold the build"))?,
             time_ms,
         })))
     };
     let compiled = caller.cancel.run_until_cancelled(entry.get_or_try_init(compile)).await;
-    let compiled = compiled.unwrap_or_else(|| Err(Halt::cancelled())).cloned();
+    let compiled = compiled.unwrap_or_else(|| Err(EarlyEnd::cancelled())).cloned();
     engine.builds.release(key, entry);
     match compiled? {
         Compiled::Built(build) => Ok(Built { build, cached }),
         Compiled::Failed(result) => {
-            Err(Halt::Verdict(RunResult { compile_cached: Some(cached), ..*result }.into()))
+            Err(EarlyEnd::Verdict(RunResult { compile_cached: Some(cached), ..*result }.into()))
         }
     }
 }

@@ -98,7 +98,8 @@ impl Generations {
         let (mut config, catalog) = describe(&generation)?;
         config.keep_fixed(&current.config);
         let engine = start_engine(self.common, config, catalog, generation, false).await?;
-        let (requests, token) = (engine.requests.clone(), engine.requests.token());
+        let requests = engine.requests.clone();
+        let token = engine.requests.token();
         lock(&self.images).add(&name, stamp, engine.clone());
         tokio::spawn(async move {
             while !requests.is_closed() {

@@ -9,20 +9,21 @@ use super::facts::Facts;
 use super::job::Job;
 use super::output::pipe;
 use super::streams::Ends;
-use super::watch::{self, Control, Fault, Occupied};
+use super::watch::{self, ActiveJail, Control, JobError};
 use crate::ipc::channel::Channel;
 use crate::server::util::cannot;
 
 /// Runs a program and its judge. If the judge ends and `is_decisive` says so of its facts, the program is stopped.
 pub async fn run(
-    [programs_place, judges_place]: [&mut Occupied; 2],
+    [programs_place, judges_place]: [&mut ActiveJail; 2],
     [program, judge]: [&Job<'_>; 2],
     control: Control<'_>,
     is_decisive: &(dyn Fn(&Facts) -> bool + Sync),
-) -> Result<[Facts; 2], Fault> {
+) -> Result<[Facts; 2], JobError> {
     let [(programs_ends, programs_input), (judges_ends, judges_input)] =
         join().map_err(cannot("join two jails"))?;
-    let (stop_program, stop_judge) = (control.cancel.child_token(), control.cancel.child_token());
+    let stop_program = control.cancel.child_token();
+    let stop_judge = control.cancel.child_token();
     let program = async {
         let facts = watch::run(
             programs_place,
@@ -55,9 +56,9 @@ pub async fn run(
     };
     match tokio::join!(program, judge) {
         (Ok(program), Ok(judge)) => Ok([program, judge]),
-        (Err(Fault::NotStarted(error)), Err(Fault::NotStarted(_))) => Err(Fault::NotStarted(error)),
-        (Err(Fault::Final(error)), _) | (_, Err(Fault::Final(error))) => Err(error.into()),
-        (Err(Fault::NotStarted(error)), _) | (_, Err(Fault::NotStarted(error))) => Err(error.into()),
+        (Err(JobError::NotStarted(error)), Err(JobError::NotStarted(_))) => Err(JobError::NotStarted(error)),
+        (Err(JobError::Final(error)), _) | (_, Err(JobError::Final(error))) => Err(error.into()),
+        (Err(JobError::NotStarted(error)), _) | (_, Err(JobError::NotStarted(error))) => Err(error.into()),
     }
 }
 

@@ -6,12 +6,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::context::Engine;
-use super::errands::Errands;
 use super::facts::Facts;
 use super::job::Job;
-use super::judge::Halt;
-use super::watch::{self, Control, Fault, Occupied};
-use super::{pair, warmth};
+use super::judge::EarlyEnd;
+use super::operations::Operations;
+use super::watch::{self, ActiveJail, Control, JobError};
+use super::{pair, zygote_choice};
 use crate::config::limits::Bounds;
 use crate::ipc::channel::Channel;
 use crate::ipc::init::{FromInit, ToInit};
@@ -33,7 +33,7 @@ pub struct Place {
     engine: Arc<Engine>,
     spec: Spec,
     memory: Arc<Reservation>,
-    occupied: Option<Occupied>,
+    active: Option<ActiveJail>,
     /// Since when the next job has waited.
     since: Option<Instant>,
     queued: Duration,
@@ -44,20 +44,20 @@ pub struct Place {
 }
 
 /// Memory that has been reserved for a group of places.
-pub struct Room {
+pub struct Allocation {
     engine: Arc<Engine>,
     memory: Arc<Reservation>,
     since: Instant,
 }
 
-impl Room {
+impl Allocation {
     pub fn place(&self, spec: Spec) -> Place {
         let Self { engine, memory, since } = self;
         Place {
             engine: engine.clone(),
             spec,
             memory: memory.clone(),
-            occupied: None,
+            active: None,
             since: Some(*since),
             queued: Duration::ZERO,
             last: None,
@@ -83,8 +83,9 @@ impl SharedJail {
     pub fn further_place(&self) -> Result<(Place, Channel), ErrorReply> {
         let memory = self.memory.upgrade().ok_or_else(|| no_jail("it is gone"))?;
         let (jail, for_init) = self.handle.further().map_err(cannot("make a channel"))?;
-        let place = Room { engine: self.engine.clone(), memory, since: Instant::now() }.place(jail.spec);
-        Ok((Place { occupied: Some(Occupied::joining(jail, self.proxy.upgrade())), ..place }, for_init))
+        let place =
+            Allocation { engine: self.engine.clone(), memory, since: Instant::now() }.place(jail.spec);
+        Ok((Place { active: Some(ActiveJail::joining(jail, self.proxy.upgrade())), ..place }, for_init))
     }
 }
 
@@ -106,23 +107,30 @@ impl Engine {
         specs: [Spec; N],
         bounds: &Bounds,
         caller: &Caller,
-    ) -> Result<(Turn, [Place; N]), Halt> {
-        let (turn, room) = self.reserve(Need::of(&specs, bounds), caller).await?;
-        Ok((turn, specs.map(|spec| room.place(spec))))
+    ) -> Result<(Turn, [Place; N]), EarlyEnd> {
+        let (turn, allocation) = self.reserve(Need::of(&specs, bounds), caller).await?;
+        Ok((turn, specs.map(|spec| allocation.place(spec))))
     }
 
     /// As [`Self::admit`], for a caller that makes the places itself.
-    pub async fn reserve(self: &Arc<Self>, need: Need, caller: &Caller) -> Result<(Turn, Room), Halt> {
+    pub async fn reserve(
+        self: &Arc<Self>,
+        need: Need,
+        caller: &Caller,
+    ) -> Result<(Turn, Allocation), EarlyEnd> {
         let since = Instant::now();
         let Admission { turn, memory } =
-            self.scheduler.admit(caller, need).await.ok_or_else(Halt::cancelled)?;
-        Ok((turn, Room { engine: self.clone(), memory: memory.into(), since }))
+            self.scheduler.admit(caller, need).await.ok_or_else(EarlyEnd::cancelled)?;
+        Ok((turn, Allocation { engine: self.clone(), memory: memory.into(), since }))
     }
 
-    /// For the daemon's own short errands, which wait for nobody.
+    /// For the daemon's own short operations, which wait for nobody.
     pub fn admit_at_once(self: &Arc<Self>, spec: Spec) -> (Turn, [Place; 1]) {
         let Admission { turn, memory } = self.scheduler.jump_queue();
-        (turn, [Room { engine: self.clone(), memory: memory.into(), since: Instant::now() }.place(spec)])
+        (
+            turn,
+            [Allocation { engine: self.clone(), memory: memory.into(), since: Instant::now() }.place(spec)],
+        )
     }
 
     /// A system session's place, with its jail built.
@@ -131,7 +139,7 @@ impl Engine {
         spec: Spec,
         system: SystemSpec,
         caller: &Caller,
-    ) -> Result<Place, Halt> {
+    ) -> Result<Place, EarlyEnd> {
         let mut place = self.admit_session(spec, caller).await?;
         let start = Instant::now();
         let built = loop {
@@ -160,7 +168,7 @@ impl Engine {
     }
 
     /// A session's place, with its jail built.
-    pub async fn open_session(self: &Arc<Self>, spec: Spec, caller: &Caller) -> Result<Place, Halt> {
+    pub async fn open_session(self: &Arc<Self>, spec: Spec, caller: &Caller) -> Result<Place, EarlyEnd> {
         let mut place = self.admit_session(spec, caller).await?;
         let mut built = Jail::build(&self.pool.spawners, spec).await;
         if built.as_ref().is_err_and(|failure| place.go_cold(failure)) {
@@ -170,17 +178,18 @@ impl Engine {
         Ok(place)
     }
 
-    async fn admit_session(self: &Arc<Self>, spec: Spec, caller: &Caller) -> Result<Place, Halt> {
+    async fn admit_session(self: &Arc<Self>, spec: Spec, caller: &Caller) -> Result<Place, EarlyEnd> {
         let need = Need { memory_mb: spec.memory_mb, overcommitted: spec.overcommitted, ..Need::default() };
         // Refused before it queues, where it would hold up others for nothing.
         if !self.scheduler.has_room_for_session(&caller.tenant, need) {
             return Err(no_room_for_session());
         }
-        let mut admission = self.scheduler.admit(caller, need).await.ok_or_else(Halt::cancelled)?;
+        let mut admission = self.scheduler.admit(caller, need).await.ok_or_else(EarlyEnd::cancelled)?;
         if !admission.memory.keep_for_session() {
             return Err(no_room_for_session());
         }
-        Ok(Room { engine: self.clone(), memory: admission.memory.into(), since: Instant::now() }.place(spec))
+        Ok(Allocation { engine: self.clone(), memory: admission.memory.into(), since: Instant::now() }
+            .place(spec))
     }
 }
 
@@ -196,17 +205,17 @@ impl Place {
 
     /// Absent before the first job, and once the jail has failed.
     pub fn jail(&self) -> Option<&Jail> {
-        self.occupied.as_ref().map(|occupied| &occupied.jail)
+        self.active.as_ref().map(|active| &active.jail)
     }
 
     /// For a new session: the way to what goes on beside its jobs. With grants, it also starts the proxy.
-    pub async fn open_errands(
+    pub async fn open_operations(
         &mut self,
         grants: Option<Grants>,
-    ) -> Result<(Arc<Errands>, Meter, SharedJail), ErrorReply> {
-        let Occupied { jail, proxy, .. } = self.occupied.as_mut().ok_or_else(|| no_jail("it is gone"))?;
-        let (errands, theirs) = Errands::new().map_err(cannot("make a channel"))?;
-        let order = ToInit::Errands { proxy: grants.is_some() };
+    ) -> Result<(Arc<Operations>, Meter, SharedJail), ErrorReply> {
+        let ActiveJail { jail, proxy, .. } = self.active.as_mut().ok_or_else(|| no_jail("it is gone"))?;
+        let (operations, theirs) = Operations::new().map_err(cannot("make a channel"))?;
+        let order = ToInit::Operations { proxy: grants.is_some() };
         jail.init.send(&order, &[theirs.as_fd()]).await.map_err(cannot("reach the jail"))?;
         if let Some(grants) = grants {
             let Ok((FromInit::Proxy, fds)) = jail.init.receive().await else {
@@ -221,7 +230,7 @@ impl Place {
             memory: Arc::downgrade(&self.memory),
             proxy: proxy.as_ref().map(Arc::downgrade).unwrap_or_default(),
         };
-        Ok((errands, jail.meter.clone(), shared))
+        Ok((operations, jail.meter.clone(), shared))
     }
 
     /// Between a session's jobs: has the interpreter that takes this place's cells killed.
@@ -232,14 +241,14 @@ impl Place {
 
     /// What has gone through its proxy since its last job, or since the last call.
     pub fn take_network_use(&self) -> Vec<NetworkUse> {
-        let proxy = self.occupied.as_ref().and_then(|occupied| occupied.proxy.as_ref());
+        let proxy = self.active.as_ref().and_then(|active| active.proxy.as_ref());
         proxy.map(|proxy| proxy.take_usage().into_list()).unwrap_or_default()
     }
 
     /// Kills the jail, and waits until it is gone.
     pub async fn vacate(&mut self) {
-        if let Some(occupied) = self.occupied.take() {
-            occupied.jail.destroy().await;
+        if let Some(active) = self.active.take() {
+            active.jail.destroy().await;
         }
     }
 
@@ -249,12 +258,12 @@ impl Place {
         bounds: &Bounds,
         since: Instant,
         caller: &Caller,
-    ) -> Result<Turn, Halt> {
+    ) -> Result<Turn, EarlyEnd> {
         self.since = Some(since);
         self.engine.admit([], bounds, caller).await.map(|(turn, [])| turn)
     }
 
-    pub async fn run(&mut self, job: &Job<'_>, turn: &Turn, caller: &Caller) -> Result<Facts, Halt> {
+    pub async fn run(&mut self, job: &Job<'_>, turn: &Turn, caller: &Caller) -> Result<Facts, EarlyEnd> {
         let control = Control { caller, turn, number: 0, cancel: &caller.cancel };
         let mut attempt = 0;
         loop {
@@ -275,7 +284,7 @@ impl Place {
         is_decisive: impl Fn(&Facts) -> bool + Sync,
         turn: &Turn,
         caller: &Caller,
-    ) -> Result<[Facts; 2], Halt> {
+    ) -> Result<[Facts; 2], EarlyEnd> {
         let control = Control { caller, turn, number: 0, cancel: &caller.cancel };
         let mut attempts = [0; 2];
         loop {
@@ -295,17 +304,17 @@ impl Place {
     }
 
     /// Sees to it that there is a jail, and that the last one is gone, since they share one reservation.
-    async fn get_ready(&mut self, caller: &Caller) -> Result<&mut Occupied, Fault> {
-        if self.occupied.is_none() && !self.spec.session {
+    async fn get_ready(&mut self, caller: &Caller) -> Result<&mut ActiveJail, JobError> {
+        if self.active.is_none() && !self.spec.session {
             if let Some(last) = self.last.take() {
                 last.destroy().await;
             }
             let taken = caller.cancel.run_until_cancelled(self.engine.pool.take(self.spec)).await;
-            let taken = taken.ok_or_else(|| Fault::NotStarted(Halt::cancelled().into_error()))?;
-            self.occupy(taken.map_err(|failure| Fault::NotStarted(no_jail(failure)))?);
+            let taken = taken.ok_or_else(|| JobError::NotStarted(EarlyEnd::cancelled().into_error()))?;
+            self.occupy(taken.map_err(|failure| JobError::NotStarted(no_jail(failure)))?);
         }
         self.queued = self.since.map_or(Duration::ZERO, |since| since.elapsed());
-        Ok(self.occupied.as_mut().ok_or_else(|| ErrorReply::internal("the session's jail is gone"))?)
+        Ok(self.active.as_mut().ok_or_else(|| ErrorReply::internal("the session's jail is gone"))?)
     }
 
     /// Lets the jail go, unless it is fit for another job.
@@ -319,27 +328,27 @@ impl Place {
 
     /// Gives up the jail, so that the next job has a fresh one.
     pub fn leave(&mut self) {
-        if let Some(Occupied { jail, .. }) = self.occupied.take() {
+        if let Some(ActiveJail { jail, .. }) = self.active.take() {
             jail.kill();
             self.last = Some(jail);
         }
     }
 
     /// Returns if the job may be tried again.
-    async fn recover(&mut self, fault: Fault, attempt: &mut u32, caller: &Caller) -> Result<(), Halt> {
+    async fn recover(&mut self, fault: JobError, attempt: &mut u32, caller: &Caller) -> Result<(), EarlyEnd> {
         let error = match fault {
-            Fault::NotStarted(error) => error,
-            Fault::Final(error) => {
-                self.occupied.take_if(|_| error.code == ErrorCode::Internal);
+            JobError::NotStarted(error) => error,
+            JobError::Final(error) => {
+                self.active.take_if(|_| error.code == ErrorCode::Internal);
                 return Err(error.into());
             }
         };
-        (self.occupied, *attempt) = (None, *attempt + 1);
+        (self.active, *attempt) = (None, *attempt + 1);
         if self.spec.session || *attempt == ATTEMPTS {
             return Err(error.into());
         }
         if caller.cancel.is_cancelled() {
-            return Err(Halt::cancelled());
+            return Err(EarlyEnd::cancelled());
         }
         tracing::debug!(cause = error.message, "trying another jail");
         // First without the zygote. Then the waiting jails go: they may be dead too, or hold what the host lacks.
@@ -353,17 +362,17 @@ impl Place {
     /// Gives up the zygote, and says whether there was one.
     fn go_cold(&mut self, cause: impl std::fmt::Display) -> bool {
         let Some(zygote) = self.spec.zygote.take() else { return false };
-        self.warm_failure = Some(warmth::why_not(&self.engine, zygote, Some(cause.to_string())));
+        self.warm_failure = Some(zygote_choice::why_not(&self.engine, zygote, Some(cause.to_string())));
         true
     }
 
     fn occupy(&mut self, jail: Jail) {
         jail.hold_until_gone(self.memory.clone());
-        self.occupied = Some(jail.into());
+        self.active = Some(jail.into());
     }
 }
 
-fn no_room_for_session() -> Halt {
+fn no_room_for_session() -> EarlyEnd {
     let message = "open sessions hold all the memory that sessions may; close one, or ask for less memory_mb. \
         To hold more, the operator can set sessions.overcommit_mb or raise scheduler.memory_mb";
     ErrorReply::new(ErrorCode::Busy, message).into()

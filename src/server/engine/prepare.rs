@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::context::Engine;
 use super::facts::ReturnedFile;
-use super::judge::Halt;
+use super::judge::EarlyEnd;
 use super::plan::Plan;
 use super::tool::{Finished, Tool};
 use crate::ipc::layout::BUILD;
@@ -36,8 +36,10 @@ pub fn start(engine: &Arc<Engine>, plan: &Plan, optimize: bool) -> Option<Cancel
     // A private daemon may never see a second run.
     let due = 1 + u64::from(engine.private);
     if *uses == due {
-        let (ended, engine) = (ended.clone().drop_guard(), engine.clone());
-        let (environment, language) = (runtime.environment.clone(), runtime.name.clone());
+        let ended = ended.clone().drop_guard();
+        let engine = engine.clone();
+        let environment = runtime.environment.clone();
+        let language = runtime.name.clone();
         tokio::spawn(async move {
             let is_it = |runtime: &&Runtime| runtime.environment == environment && runtime.name == language;
             let Some(runtime) = engine.catalog.all_runtimes().find(is_it) else { return };
@@ -58,14 +60,15 @@ async fn prepare(engine: &Arc<Engine>, runtime: &Runtime, optimize: bool) -> Res
     let tool = Tool::new(engine, runtime, TIME_LIMIT_MS, None);
     let argv = tool.variables(optimize).expand(&runtime.definition.prepare);
     let Finished { result, products, .. } =
-        tool.run(argv, &Caller::internal()).await.map_err(Halt::into_error)?;
+        tool.run(argv, &Caller::internal()).await.map_err(EarlyEnd::into_error)?;
     ensure!(result.exit_code.is_some(), "it was stopped; see the limits under [compile]");
     ensure!(result.status == Status::Ok, "{:.500}", result.stderr);
 
     let handle = engine.prepared.folder.duplicate().context("cannot open the folder")?;
     let folder = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
     let name = runtime.prepared_name(optimize);
-    let (unfinished, finished) = (folder.join(format!(".{name}")), folder.join(name));
+    let unfinished = folder.join(format!(".{name}"));
+    let finished = folder.join(name);
     tokio::task::spawn_blocking(move || {
         store(products, &unfinished)?;
         Ok(fs::rename(unfinished, finished)?)

@@ -9,11 +9,11 @@ use super::compile::{self, Built};
 use super::context::Engine;
 use super::facts::Facts;
 use super::job::{Job, Stream};
-use super::judge::{self, Halt, Policy, Role};
+use super::judge::{self, EarlyEnd, Policy, Role};
 use super::place::Place;
 use super::plan::{Plan, Style};
 use super::switchboard::Tools;
-use super::{prepare, warmth};
+use super::{prepare, zygote_choice};
 use crate::config::budget::Budget;
 use crate::config::limits::Bounds;
 use crate::config::runtime::Kind;
@@ -51,20 +51,21 @@ pub struct Program<'a> {
 
 impl<'a> Program<'a> {
     /// Compiles it if need be.
-    pub async fn new(engine: &'a Arc<Engine>, plan: &'a Plan<'a>, caller: &Caller) -> Result<Self, Halt> {
+    pub async fn new(engine: &'a Arc<Engine>, plan: &'a Plan<'a>, caller: &Caller) -> Result<Self, EarlyEnd> {
         check_imports(engine, plan)?;
         let built = match plan.runtime.filter(|runtime| runtime.is_compiled() && !plan.is_cell()) {
             Some(runtime) => Some(compile::build(engine, plan, runtime, caller).await?),
             None => None,
         };
-        let choice = warmth::choose_zygote(engine, plan).await;
+        let choice = zygote_choice::choose_zygote(engine, plan).await;
         let zygote = choice.as_ref().ok().copied();
         let all_loaded =
             zygote.is_some() && zygote == plan.runtime.and_then(|runtime| runtime.zygotes.last().copied());
         if !all_loaded && !plan.runtime.is_some_and(Runtime::is_compiled) {
             prepare::start(engine, plan, true);
         }
-        let (request, in_session) = (&plan.request, plan.request.session.is_some());
+        let request = &plan.request;
+        let in_session = plan.request.session.is_some();
         let prefix = if plan.reading.file_name.ends_with(".py") { MODULE_PREFIX } else { HIDDEN_PREFIX };
         let path = format!("{WORKSPACE}/{}{}", if in_session { prefix } else { "" }, plan.reading.file_name);
         let buffered = plan.style.buffered && !request.env.contains_key(python::UNBUFFERED);
@@ -86,7 +87,9 @@ impl<'a> Program<'a> {
 
     /// The job that runs it as the request says.
     pub fn job(&self) -> Result<Job<'_>, ErrorReply> {
-        let (request, bounds, config) = (&self.plan.request, self.plan.bounds, &self.engine.config);
+        let request = &self.plan.request;
+        let bounds = self.plan.bounds;
+        let config = &self.engine.config;
         let inputs = self.inputs.get_or_init(|| self.plan.inputs(self.source_path.as_deref()));
         let inputs = inputs.as_ref().map_err(Clone::clone)?;
         let stdin = request.stdin.as_deref().unwrap_or_default();
@@ -137,15 +140,15 @@ impl<'a> Program<'a> {
         place: &mut Place,
         turn: &Turn,
         caller: &Caller,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), EarlyEnd> {
         let suspect =
             |runtime: &&Runtime| result.exit_code > Some(0) && runtime.reports_syntax_error(&result.stderr);
         let (Some(runtime), Some(source)) = (self.plan.runtime.filter(suspect), &self.source_path) else {
             return Ok(());
         };
         let variables = Variables::new(runtime, &self.plan.bounds).with("source", source);
-        let (argv, env) =
-            (variables.expand(&runtime.definition.syntax), variables.environment(&Default::default()));
+        let argv = variables.expand(&runtime.definition.syntax);
+        let env = variables.environment(&Default::default());
         let usual = self.job()?;
         let job = Job {
             launch: Launch::Exec(Exec { argv, env, ..self.exec.clone() }),
@@ -164,7 +167,8 @@ impl<'a> Program<'a> {
     }
 
     pub fn judge(&self, facts: Facts) -> Result<RunResult, ErrorReply> {
-        let (runtime, program) = (self.plan.runtime, self.exec.argv[0].as_str());
+        let runtime = self.plan.runtime;
+        let program = self.exec.argv[0].as_str();
         let role = match (runtime, &self.source_path) {
             (Some(_), None) => Role::Cell,
             // A system session answers for its own runtimes.
@@ -181,7 +185,7 @@ impl<'a> Program<'a> {
     pub fn with_compile_time(&self, mut result: RunResult) -> RunResult {
         let is_unexplained = |isolation: &&mut Isolation| !isolation.warm && isolation.cold_because.is_none();
         if let Some(isolation) = result.isolation.as_mut().filter(is_unexplained) {
-            isolation.cold_because = warmth::cold_because(self.engine, &self.choice);
+            isolation.cold_because = zygote_choice::cold_because(self.engine, &self.choice);
         }
         let (compile_time_ms, compile_cached) =
             self.built.as_ref().map(|built| (built.build.time_ms, built.cached)).unzip();
@@ -192,7 +196,8 @@ impl<'a> Program<'a> {
 /// `source_path` and `buffered` matter only to code.
 pub fn command(plan: &Plan, source_path: &str, buffered: bool) -> Exec {
     let request = &plan.request;
-    let (mut argv, mut variables) = (request.argv.clone().unwrap_or_default(), Variables::default());
+    let mut argv = request.argv.clone().unwrap_or_default();
+    let mut variables = Variables::default();
     if let Some(runtime) = plan.runtime {
         let allow = runtime.rules().allow(plan.budget.as_ref().unwrap_or(&Budget::usual()), plan.audit);
         variables =
@@ -225,7 +230,7 @@ pub fn command(plan: &Plan, source_path: &str, buffered: bool) -> Exec {
 }
 
 /// Refuses code that declares an import which the operator's or the request's lists rule out.
-fn check_imports(engine: &Engine, plan: &Plan) -> Result<(), Halt> {
+fn check_imports(engine: &Engine, plan: &Plan) -> Result<(), EarlyEnd> {
     let Some(code) = plan.python_code() else { return Ok(()) };
     let all = [Some(&engine.config.imports), plan.request.imports.as_ref()];
     for lists in all.into_iter().flatten().filter(|lists| !lists.is_empty()) {

@@ -50,7 +50,10 @@ pub struct Ends {
 }
 
 pub fn open<'a>(streams: &[Stream<'a>], mut ends: Option<&mut Ends>) -> io::Result<Opened<'a>> {
-    let (mut for_program, mut kept, mut input, mut switchboard) = (Vec::new(), Vec::new(), None, None);
+    let mut for_program = Vec::new();
+    let mut kept = Vec::new();
+    let mut input = None;
+    let mut switchboard = None;
     for (descriptor, stream) in streams.iter().copied().enumerate() {
         for_program.push(match stream {
             Stream::Bytes(data) => heavy(data.len(), || sealed_file(data))?.into(),

@@ -104,7 +104,8 @@ async fn pass_calls(
     calls: &OpenCalls,
     caller: &Caller,
 ) -> Option<()> {
-    let (mut lines, mut made) = (BufReader::new(from_program), 0);
+    let mut lines = BufReader::new(from_program);
+    let mut made = 0;
     loop {
         let place = calls.room.acquire().await.ok()?;
         while caller.peer.is_behind() {

@@ -6,7 +6,7 @@ use super::bundle::Bundle;
 use super::context::{Engine, spec_for};
 use super::facts::ReturnedFile;
 use super::job::{Job, Stream};
-use super::judge::{Halt, Policy, Role, judge};
+use super::judge::{EarlyEnd, Policy, Role, judge};
 use super::place::Place;
 use crate::config::limits::Bounds;
 use crate::ipc::init::{Collect, Exec, Keep, Launch};
@@ -46,9 +46,11 @@ impl<'a> Tool<'a> {
         wall_ms: u64,
         subject: Option<&'a Plan<'a>>,
     ) -> Self {
-        let (settings, cpus) = (&engine.config.compile, engine.config.ceilings().cpus);
-        let (memory_mb, pids, disk_mb) =
-            (settings.memory_mb.get(), settings.pids.get(), settings.disk_mb.get());
+        let settings = &engine.config.compile;
+        let cpus = engine.config.ceilings().cpus;
+        let memory_mb = settings.memory_mb.get();
+        let pids = settings.pids.get();
+        let disk_mb = settings.disk_mb.get();
         Self {
             engine,
             runtime,
@@ -69,12 +71,12 @@ impl<'a> Tool<'a> {
         spec_for(self.runtime.compile_root, &self.bounds)
     }
 
-    pub async fn run(&self, argv: Vec<String>, caller: &Caller) -> Result<Finished, Halt> {
+    pub async fn run(&self, argv: Vec<String>, caller: &Caller) -> Result<Finished, EarlyEnd> {
         self.run_in(self.engine.admit([self.spec()], &self.bounds, caller).await?, argv, caller).await
     }
 
     /// Without waiting for a turn.
-    pub async fn run_at_once(&self, argv: Vec<String>) -> Result<Finished, Halt> {
+    pub async fn run_at_once(&self, argv: Vec<String>) -> Result<Finished, EarlyEnd> {
         self.run_in(self.engine.admit_at_once(self.spec()), argv, &Caller::internal()).await
     }
 
@@ -83,7 +85,7 @@ impl<'a> Tool<'a> {
         (turn, [mut place]): (Turn, [Place; 1]),
         argv: Vec<String>,
         caller: &Caller,
-    ) -> Result<Finished, Halt> {
+    ) -> Result<Finished, EarlyEnd> {
         let bounds = self.bounds;
         let inputs = self.subject.map(|plan| plan.inputs(Some(&plan.reading.file_name))).transpose()?;
         // Makes the folder. It is deleted before the products are collected.
@@ -117,7 +119,7 @@ impl<'a> Tool<'a> {
         let result =
             judge(facts, Policy { role, bounds: &bounds, runtime: None, isolation: &self.engine.isolation })?;
         if caller.cancel.is_cancelled() {
-            return Err(Halt::cancelled());
+            return Err(EarlyEnd::cancelled());
         }
         Ok(Finished { stdout: stdout.filter(|_| result.exit_code.is_some()), result, products })
     }

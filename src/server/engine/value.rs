@@ -23,7 +23,10 @@ pub fn is_within_bounds(json: &[u8]) -> bool {
     const MAX_JSON_DEPTH: usize = 3 * MAX_DEPTH;
     // Python reads no longer integer.
     const MAX_NUMBER_BYTES: usize = 4000;
-    let (mut depth, mut digits, mut in_text, mut bytes) = (0_usize, 0, false, json.iter());
+    let mut depth = 0_usize;
+    let mut digits = 0;
+    let mut in_text = false;
+    let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_text = !in_text,

@@ -23,9 +23,9 @@ use super::job::{Job, Stream};
 use super::streams::{self, Ends, Feed, Opened, Outputs};
 use super::switchboard::Switchboard;
 use crate::ipc::cpu_time;
-use crate::ipc::errand::NO_SUCH_USER;
 use crate::ipc::init::{self, FromInit, Stop, TimeLimit, TimeLimits, ToInit};
 use crate::ipc::memory_file::{read_file, sealed_file};
+use crate::ipc::operation::NO_SUCH_USER;
 use crate::ipc::spawner::FromSpawner;
 use crate::protocol::{ErrorCode, ErrorReply};
 use crate::server::clients::peer::Caller;
@@ -43,7 +43,7 @@ const STOOD_STILL: Duration = Duration::from_secs(1);
 const INIT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A jail that is in use, and what its jobs share.
-pub struct Occupied {
+pub struct ActiveJail {
     pub jail: Jail,
     used: bool,
     pub proxy: Option<Arc<Proxy>>,
@@ -51,13 +51,13 @@ pub struct Occupied {
     counters: Counters,
 }
 
-impl From<Jail> for Occupied {
+impl From<Jail> for ActiveJail {
     fn from(jail: Jail) -> Self {
         Self { jail, used: false, proxy: None, counters: Counters::default() }
     }
 }
 
-impl Occupied {
+impl ActiveJail {
     /// For a jail that is in use already. What has happened there so far is not about this one's jobs.
     pub fn joining(jail: Jail, proxy: Option<Arc<Proxy>>) -> Self {
         Self { counters: jail.meter.counters().unwrap_or_default(), proxy, ..jail.into() }
@@ -65,20 +65,20 @@ impl Occupied {
 }
 
 #[derive(Clone)]
-pub enum Fault {
+pub enum JobError {
     /// Nothing of the program has run, so another jail may be tried.
     NotStarted(ErrorReply),
     Final(ErrorReply),
 }
 
-impl From<ErrorReply> for Fault {
+impl From<ErrorReply> for JobError {
     fn from(error: ErrorReply) -> Self {
         Self::Final(error)
     }
 }
 
-fn not_started<E: std::fmt::Display>(what: &'static str) -> impl Fn(E) -> Fault {
-    move |error| Fault::NotStarted(cannot(what)(error))
+fn not_started<E: std::fmt::Display>(what: &'static str) -> impl Fn(E) -> JobError {
+    move |error| JobError::NotStarted(cannot(what)(error))
 }
 
 /// How a job is steered while it runs.
@@ -93,14 +93,14 @@ pub struct Control<'a> {
 }
 
 pub async fn run(
-    place: &mut Occupied,
+    place: &mut ActiveJail,
     job: &Job<'_>,
     control: Control<'_>,
     mut ends: Option<Ends>,
-) -> Result<Facts, Fault> {
+) -> Result<Facts, JobError> {
     let jail = &place.jail;
-    let (is_first, warm) =
-        (!place.used || jail.spec.session, job.warm_orders.is_some() && jail.spec.zygote.is_some());
+    let is_first = !place.used || jail.spec.session;
+    let warm = job.warm_orders.is_some() && jail.spec.zygote.is_some();
     let orders = job
         .warm_orders
         .filter(|_| warm && is_first)
@@ -117,7 +117,8 @@ pub async fn run(
         let _ = jail.oom_event.as_ref().map(|event| nix::unistd::read(event, &mut [0; 8]));
         place.counters = jail.meter.counters().map_err(not_started("read the cgroup"))?;
     }
-    let (bounds, wall) = (job.bounds, Duration::from_millis(job.bounds.wall_ms));
+    let bounds = job.bounds;
+    let wall = Duration::from_millis(job.bounds.wall_ms);
     let time_left = job.total.map_or(wall, |total| total.left().min(wall));
     let bundles = job.bundles.iter().copied().filter(|_| is_first).chain(job.own_files);
     let order = ToInit::Run(Box::new(init::Job {
@@ -177,7 +178,7 @@ pub async fn run(
 
 /// A job under way.
 struct Watch<'a> {
-    place: &'a mut Occupied,
+    place: &'a mut ActiveJail,
     job: &'a Job<'a>,
     control: Control<'a>,
     /// What the request's `total_ms` has been charged for this job so far.
@@ -197,14 +198,15 @@ impl Watch<'_> {
         &mut self,
         input: Option<Feed<'_>>,
         tools: Option<Switchboard<'_>>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), JobError> {
         let mut calling = pin!(OptionFuture::from(tools.map(|tools| tools.run(self.control.caller).fuse())));
         let mut feeding = pin!(OptionFuture::from(input.map(|input| input.run(self.control.caller).fuse())));
         let has_grants =
             self.job.grants.as_ref().is_some_and(|grants| !grants.listed.is_empty() || grants.open.is_some());
         // On v2, other jails are killed whole by the kernel; on v1 there is an alarm.
         let polls_memory = self.place.jail.spec.session && self.place.jail.oom_event.is_none();
-        let (cancel, total) = (self.control.cancel, self.job.total);
+        let cancel = self.control.cancel;
+        let total = self.job.total;
         let mut cancelled = pin!(async {
             tokio::select! { () = cancel.cancelled() => {}, Some(()) = OptionFuture::from(total.map(|total| total.spent.cancelled())) => {} }
         });
@@ -214,7 +216,8 @@ impl Watch<'_> {
             counted.grow_to(self.outputs.kept_bytes());
             let depends_on_us = has_grants || !feeding.is_terminated() || !calling.is_terminated();
             let ticks = depends_on_us || polls_memory || self.outputs.is_streamed();
-            let (jail, may_cancel) = (&self.place.jail, self.started.is_some() && self.facts.stop.is_none());
+            let jail = &self.place.jail;
+            let may_cancel = self.started.is_some() && self.facts.stop.is_none();
             let wake = if ticks { next_tick } else { self.end_of_patience() };
             let heard = tokio::select! {
                 heard = jail.init.receive() => Some(heard),
@@ -262,7 +265,7 @@ impl Watch<'_> {
         Ok(())
     }
 
-    fn give_up(&mut self) -> Result<(), Fault> {
+    fn give_up(&mut self) -> Result<(), JobError> {
         self.facts.stop = self.facts.stop.or(self.started.map(|_| StopReason::Silence));
         if self.facts.stop.is_none() && !self.has_run_out_of_memory() {
             let cause = format!("it hung for {} seconds before it was ready", INIT_PATIENCE.as_secs());
@@ -282,7 +285,7 @@ impl Watch<'_> {
         deadline.unwrap_or(self.last_heard).max(self.last_heard) + INIT_PATIENCE
     }
 
-    fn hear(&mut self, message: FromInit, fds: Vec<OwnedFd>) -> Result<(), Fault> {
+    fn hear(&mut self, message: FromInit, fds: Vec<OwnedFd>) -> Result<(), JobError> {
         self.last_heard = Instant::now();
         match message {
             FromInit::Started(cpu) if self.started.is_none() => self.started = Some((self.last_heard, cpu)),
@@ -312,7 +315,7 @@ impl Watch<'_> {
                 return Err(ErrorReply::internal(failure).into());
             }
             FromInit::Failed(failure) | FromInit::NotStarted(failure) => {
-                return Err(Fault::NotStarted(ErrorReply::internal(failure)));
+                return Err(JobError::NotStarted(ErrorReply::internal(failure)));
             }
             FromInit::Rejected { what, errno } => return Err(rejection(&what, Errno::from_raw(errno)).into()),
             _ => return Err(ErrorReply::internal("the jail's files could not be received").into()),
@@ -359,8 +362,8 @@ impl Watch<'_> {
         let _ = self.place.jail.init.send(&ToInit::Stop(how), &[]).await;
     }
 
-    async fn finish(self, cpu_meter: &File) -> Result<Facts, Fault> {
-        let Self { place: Occupied { jail, proxy, counters, .. }, mut facts, started, .. } = self;
+    async fn finish(self, cpu_meter: &File) -> Result<Facts, JobError> {
+        let Self { place: ActiveJail { jail, proxy, counters, .. }, mut facts, started, .. } = self;
         let now = jail.meter.counters().map_err(cannot("read the cgroup"))?;
         let before = std::mem::replace(counters, now);
         facts.counters = now.since(before);

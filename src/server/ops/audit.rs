@@ -12,7 +12,7 @@ use crate::languages::python::imports;
 use crate::protocol::{Audit, AuditAttempt, ErrorCode, ErrorReply, RunRequest, Status};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::context::Engine;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::engine::plan::Plan;
 use crate::server::engine::program::Program;
 use crate::server::engine::tool::Tool;
@@ -52,7 +52,7 @@ pub async fn audit(
         attempts = std::mem::take(&mut facts.ended.attempts);
         Ok(program.with_compile_time(program.judge(facts)?))
     };
-    let run = run.await.or_else(Halt::into_reply)?;
+    let run = run.await.or_else(EarlyEnd::into_reply)?;
     let sabline =
         if run.status == Status::Cancelled { None } else { static_audit(engine, &plan, caller).await? };
 
@@ -122,7 +122,8 @@ async fn ask(
 ) -> Result<String, ErrorReply> {
     let time_ms = subject.map_or(engine.config.defaults(), |plan| plan.bounds).compile_ms;
     let tool = Tool::new(engine, runtime, time_ms, subject);
-    let finished = tool.run(tool.variables(true).expand(command), caller).await.map_err(Halt::into_error)?;
+    let finished =
+        tool.run(tool.variables(true).expand(command), caller).await.map_err(EarlyEnd::into_error)?;
     finished.stdout.map(|text| String::from_utf8_lossy(&text).into()).ok_or_else(|| {
         let message =
             format!("{} did not answer within compile_ms and a compiler's memory and output", runtime.name);

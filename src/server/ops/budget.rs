@@ -61,8 +61,8 @@ pub fn add_variables(plan: &mut Plan) -> Result<(), ErrorReply> {
     let Some(grants) = &plan.grants else { return Ok(()) };
     let mut variables = proxy_variables(grants);
     if let Some(runtime) = plan.runtime.filter(|_| plan.budget.is_some()) {
-        let (definition, ours) =
-            (&runtime.definition, |name: &str| variables.iter().any(|(ours, _)| *ours == name));
+        let definition = &runtime.definition;
+        let ours = |name: &str| variables.iter().any(|(ours, _)| *ours == name);
         let steers = |name: &&String| r::steers_start_up(name) && !ours(name);
         if let Some(name) = plan.request.env.keys().find(steers).filter(|_| plan.is_lenient()) {
             return Err(ErrorReply::invalid(format_args!(

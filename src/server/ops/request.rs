@@ -282,7 +282,7 @@ fields! {
     }
     ProcessReadOp { session: String, process: u64, #[serde(default)] offset: u64, wait_ms: Option<u64> }
     ProcessWriteOp { session: String, process: u64, #[serde(default)] data: Bytes, #[serde(default)] eof: bool }
-    ProcessSignalOp { session: String, process: u64, signal: i32 }
+    ProcessSignalOp { session: String, process: u64, signal: i32, #[serde(default)] alone: bool }
     ProcessResizeOp { session: String, process: u64, terminal: TerminalSize }
     ProcessWaitOp { session: String, process: u64, wait_ms: Option<u64> }
     PortOp { session: String, port: u16 }

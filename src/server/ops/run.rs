@@ -11,7 +11,7 @@ use crate::server::clients::group;
 use crate::server::clients::peer::Caller;
 use crate::server::egress::Grants;
 use crate::server::engine::context::Engine;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::engine::program::Program;
 
 pub async fn run(
@@ -28,15 +28,15 @@ pub async fn run(
     let environment = validate::environment(engine, request.environment.as_deref()).unwrap_or_default();
     let known =
         |language| engine.catalog.find_in(environment, language).map_or("unknown", |runtime| &runtime.name);
-    let (language, in_session) =
-        (request.language.as_deref().map_or("argv", known), request.session.is_some());
+    let language = request.language.as_deref().map_or("argv", known);
+    let in_session = request.session.is_some();
     let label = request.session.as_deref().and_then(|id| sessions.label_of(id, caller));
     let outcome = if in_session {
         sessions.run(request, caller).await
     } else {
         run_alone(engine, test_sets, request, caller).await
     };
-    let outcome = outcome.or_else(Halt::into_reply);
+    let outcome = outcome.or_else(EarlyEnd::into_reply);
     log(&outcome, language, (in_session, label), caller);
     outcome
 }
@@ -46,7 +46,7 @@ async fn run_alone(
     test_sets: &TestSets,
     mut request: RunRequest,
     caller: &Caller,
-) -> Result<RunResult, Halt> {
+) -> Result<RunResult, EarlyEnd> {
     validate::require(request.interpreter.is_none(), "interpreter needs a session")?;
     if request.open_network {
         validate::require(request.allow.is_none(), "give either allow or open_network")?;
@@ -63,7 +63,11 @@ async fn run_alone(
 }
 
 /// A program that is judged only by how it ends.
-pub async fn run_once(engine: &Arc<Engine>, request: RunRequest, caller: &Caller) -> Result<RunResult, Halt> {
+pub async fn run_once(
+    engine: &Arc<Engine>,
+    request: RunRequest,
+    caller: &Caller,
+) -> Result<RunResult, EarlyEnd> {
     let mut plan = validate::plan(engine, request, None)?;
     if plan.request.open_network {
         plan.grants = Grants::open(&engine.config.network, &caller.tenant.rules);
@@ -86,7 +90,9 @@ fn log(
     (in_session, label): (bool, Option<String>),
     caller: &Caller,
 ) {
-    let (uid, pid, tenant) = (caller.peer.uid, caller.peer.pid, &caller.tenant.name);
+    let uid = caller.peer.uid;
+    let pid = caller.peer.pid;
+    let tenant = &caller.tenant.name;
     match outcome {
         Ok(result) => tracing::info!(
             uid,

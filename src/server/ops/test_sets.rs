@@ -92,7 +92,9 @@ impl TestSets {
     pub fn open(&self, settings: &config::TestSets, caller: &Caller) -> Result<String, ErrorReply> {
         let file = tempfile::tempfile_in(&settings.dir)
             .map_err(|error| cannot("make a file in test_sets.dir")(error.kind()))?;
-        let (id, owner, mut sets) = (random_id()?, caller.peer.owner(), lock(&self.0));
+        let id = random_id()?;
+        let owner = caller.peer.owner();
+        let mut sets = lock(&self.0);
         sets.put(
             id.clone(),
             Entry { owner, tenant: caller.tenant.name.clone(), size: 0, state: State::Open(file.into()) },
@@ -119,7 +121,8 @@ impl TestSets {
                     entry.size
                 )));
             }
-            let (file, most_mb) = (file.clone(), settings.per_user_mb.min(settings.total_mb));
+            let file = file.clone();
+            let most_mb = settings.per_user_mb.min(settings.total_mb);
             entry.size += op.data.len() as u64;
             if entry.size.div_ceil(1 << 20) > most_mb {
                 sets.pop(&op.test_set).into_iter().for_each(discard);
@@ -183,8 +186,11 @@ impl TestSets {
 
 impl TestSet {
     fn read(file: Arc<File>) -> Result<Self, ErrorReply> {
-        let (mut reader, mut line, mut offset) = (BufReader::with_capacity(1 << 20, &*file), Vec::new(), 0);
-        let (mut lines, mut shape) = (Vec::new(), Shape::default());
+        let mut reader = BufReader::with_capacity(1 << 20, &*file);
+        let mut line = Vec::new();
+        let mut offset = 0;
+        let mut lines = Vec::new();
+        let mut shape = Shape::default();
         let too_large = |message: String| Err(ErrorReply::new(ErrorCode::TooLarge, message));
         loop {
             line.clear();

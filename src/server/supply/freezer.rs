@@ -54,7 +54,8 @@ impl Freezer {
     }
 
     pub async fn freeze(self: &Arc<Self>) -> io::Result<Frozen> {
-        let (frozen, start) = (Frozen(self.clone()), Instant::now());
+        let frozen = Frozen(self.clone());
+        let start = Instant::now();
         self.set(true)?;
         while !self.has_stopped()? {
             match start.elapsed() {

@@ -176,7 +176,7 @@ impl Scheduler {
         lock(&self.state).accounts.values().any(|account| !account.all.is_empty())
     }
 
-    /// A turn at once, for the daemon's own short errands.
+    /// A turn at once, for the daemon's own short operations.
     pub fn jump_queue(&'static self) -> Admission {
         self.grant(&mut lock(&self.state), Tenant::internal(), None, Need::default())
     }
@@ -295,7 +295,9 @@ impl State {
 
     fn enqueue(&mut self, caller: &Caller, need: Need, wake: oneshot::Sender<Admission>) -> Ticket {
         self.last_ticket += 1;
-        let (ticket, tenant, now) = (self.last_ticket, caller.tenant.clone(), Instant::now());
+        let ticket = self.last_ticket;
+        let tenant = caller.tenant.clone();
+        let now = Instant::now();
         let used = |account: &Account| account.used(now);
         let rivals = self.accounts.values().filter(|account| !account.all.is_empty()).map(used).min();
         let computing = || self.accounts.values().filter(|account| account.computing > 0).map(used).max();
@@ -334,7 +336,9 @@ impl State {
     /// another tenant, which must not wait for what others hold. One that waits under its tenant's cap holds up only
     /// that tenant.
     fn next(&mut self, free: Free) -> Option<Ticket> {
-        let (now, waiters, is_held_up) = (Instant::now(), &self.waiters, Cell::new(false));
+        let now = Instant::now();
+        let waiters = &self.waiters;
+        let is_held_up = Cell::new(false);
         let rivals = Rivals::among(self.accounts.values(), now);
         let mut accounts: Vec<_> = self.accounts.values_mut().filter(|account| account.waiting > 0).collect();
         let is_contended = accounts.iter().any(|account| !account.all.is_empty());
@@ -406,7 +410,8 @@ impl Drop for Turn {
 impl Reservation {
     /// Makes it a session's, unless sessions would then hold too much of the budget.
     pub fn keep_for_session(&mut self) -> bool {
-        let (scheduler, reserved_mb) = (self.scheduler, self.need.reserved_mb());
+        let scheduler = self.scheduler;
+        let reserved_mb = self.need.reserved_mb();
         scheduler.change(|state| {
             self.session = scheduler.fits_a_session(state, &self.tenant, reserved_mb);
             if self.session {
@@ -420,7 +425,9 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (reserved_mb, memory_mb, session) = (self.need.reserved_mb(), self.need.memory_mb, self.session);
+        let reserved_mb = self.need.reserved_mb();
+        let memory_mb = self.need.memory_mb;
+        let session = self.session;
         self.scheduler.change(|state| {
             state.reserved_mb -= reserved_mb;
             state.sessions_mb -= if session { reserved_mb } else { 0 };

@@ -261,7 +261,8 @@ impl Spawner {
         if self.retired.load(Ordering::Relaxed) {
             return;
         }
-        let (zygote, now) = (&self.zygotes[profile], Instant::now());
+        let zygote = &self.zygotes[profile];
+        let now = Instant::now();
         *lock(&zygote.last_used) = now;
         let is_crowded =
             || self.optional_zygotes().filter(|(other, _)| *other != profile).count() >= MAX_OPTIONAL_ZYGOTES;

@@ -20,7 +20,7 @@ use super::decode::{decode, sniff_id};
 use super::service::Service;
 use crate::protocol::tenant::{TENANT_NAME_RULE, is_tenant_name, user_in};
 use crate::protocol::{ErrorCode, ErrorReply, MAX_REQUEST_BYTES, frame};
-use crate::server::clients::intake::{Room, Ticket, busy};
+use crate::server::clients::intake::{BufferShare, Ticket, busy};
 use crate::server::clients::peer::{Caller, Inbox, Input, Outgoing, Peer, ToolAnswer};
 use crate::server::clients::reply::{Answer, Frame, Reply};
 use crate::server::clients::tenant::is_gateway;
@@ -34,7 +34,7 @@ const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 struct Connection {
     service: &'static Service,
     peer: Arc<Peer>,
-    room: Room,
+    room: BufferShare,
     requests: TaskTracker,
     /// Cancels every request.
     cancel: CancellationToken,
@@ -61,7 +61,7 @@ pub async fn serve(service: &'static Service, mut stream: UnixStream) {
     let connection = Connection {
         service,
         peer,
-        room: Room::for_connection(),
+        room: BufferShare::for_connection(),
         requests: TaskTracker::new(),
         cancel: service.aborting.child_token(),
         in_flight: Arc::default(),

@@ -28,7 +28,8 @@ pub fn decode(body: &[u8]) -> (Value, Result<Op, ErrorReply>) {
         }
     };
     let mut take = |name| fields.iter().position(|(key, _)| key == name).map(|index| fields.remove(index).1);
-    let (id, op) = (take("id"), take("op"));
+    let id = take("id");
+    let op = take("op");
     match id.map(read_id) {
         Some(None) => (
             Value::Null,

@@ -6,7 +6,7 @@ use futures_util::future::OptionFuture;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::ipc::errand::FileErrand;
+use crate::ipc::operation::FileOperation;
 use crate::protocol::{ErrorReply, RunRequest, RunResult, Status};
 use crate::server::clients::backlog::Backlog;
 use crate::server::clients::intake::Intake;
@@ -66,7 +66,8 @@ impl Service {
             }
             None => self.engines.enter(),
         };
-        let (engine, sessions) = (&engine, &self.sessions);
+        let engine = &engine;
+        let sessions = &self.sessions;
         let done = |()| Answer::Small(json!({}));
         Ok(match work {
             Work::Run(request) => {
@@ -168,7 +169,8 @@ impl Service {
         work: SnapshotWork,
         caller: &Caller,
     ) -> Result<Value, ErrorReply> {
-        let (sessions, done) = (&self.sessions, |()| json!({}));
+        let sessions = &self.sessions;
+        let done = |()| json!({});
         Ok(match work {
             SnapshotWork::Save(op) => json!(sessions.snapshot(engine, op, caller).await?),
             SnapshotWork::Pull(op) => {
@@ -191,29 +193,33 @@ impl Service {
     }
 
     async fn carry_out_in_session(&self, work: SessionWork, caller: &Caller) -> Result<Answer, ErrorReply> {
-        let (sessions, done) = (&self.sessions, |()| json!({}));
-        let change = async |session, path, user, errand| {
-            sessions.with_path(PathOp { session, path, user }, errand, caller).await.map(|_| json!({}))
+        let sessions = &self.sessions;
+        let done = |()| json!({});
+        let change = async |session, path, user, operation| {
+            sessions.with_path(PathOp { session, path, user }, operation, caller).await.map(|_| json!({}))
         };
         Ok(Answer::Small(match work {
             SessionWork::FileRead(op) => return sessions.read(op, caller).await.map(Answer::File),
             SessionWork::Changes(op) => json!({ "path": sessions.changes(&op.session, caller).await? }),
             SessionWork::FileWrite(op) => sessions.write(op, caller).await.map(done)?,
-            SessionWork::FileStat(op) => json!(sessions.with_path(op, FileErrand::Stat, caller).await?.pop()),
+            SessionWork::FileStat(op) => {
+                json!(sessions.with_path(op, FileOperation::Stat, caller).await?.pop())
+            }
             SessionWork::FileList(op) => {
-                json!({ "entries": sessions.with_path(op, FileErrand::List, caller).await? })
+                json!({ "entries": sessions.with_path(op, FileOperation::List, caller).await? })
             }
             SessionWork::FileMove(op) => {
-                change(op.session, op.path, op.user, FileErrand::MoveTo(op.to)).await?
+                change(op.session, op.path, op.user, FileOperation::MoveTo(op.to)).await?
             }
             SessionWork::FileLink(op) => {
-                change(op.session, op.path, op.user, FileErrand::LinkTo(op.to)).await?
+                change(op.session, op.path, op.user, FileOperation::LinkTo(op.to)).await?
             }
             SessionWork::FileRemove(op) => {
-                change(op.session, op.path, op.user, FileErrand::Remove { recursive: op.recursive }).await?
+                change(op.session, op.path, op.user, FileOperation::Remove { recursive: op.recursive })
+                    .await?
             }
             SessionWork::FolderMake(op) => {
-                change(op.session, op.path, op.user, FileErrand::MakeFolder).await?
+                change(op.session, op.path, op.user, FileOperation::MakeFolder).await?
             }
             SessionWork::ArchiveRead(op) => {
                 self.until_stop(Box::pin(sessions.read_archive(op, caller))).await.map(done)?

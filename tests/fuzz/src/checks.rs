@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::io::Cursor;
 
 use crate::config::budget::Budget;
+use crate::config::reference::Reference;
 use crate::config::runtime::{Definition, Kind};
 use crate::config::{Config, Scheduler};
 use crate::front::http::e2b::envelopes;
+use crate::front::images::dockerfile::plan::Plan;
+use crate::front::images::dockerfile::{pattern, words};
 use crate::front::records::reader::Records;
 use crate::grading::{answer, layouts, row};
 use crate::languages::builtin::rules;
@@ -160,6 +163,20 @@ pub fn grading(data: &[u8]) {
         let options = GradeOptions { extract_code: true, ..GradeOptions::default() };
         if let Ok(code) = answer::solution(&Sample::new(reply), &problem, &["f"], &options) {
             assert!(!code.trim().is_empty());
+        }
+    }
+}
+
+/// A Dockerfile is read or refused. So is each of its words as a variable's use, a wildcard and an image's name.
+pub fn dockerfile(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    let variables = BTreeMap::from([("A".to_owned(), "a b/é".to_owned())]);
+    let _ = Plan::new(&text, &variables, None);
+    let _ = words::expand_text(&text, &variables);
+    for word in words::split(&text, '\\').into_iter().take(16) {
+        let _ = (words::expand(word, &variables, '\\'), pattern::compile(word, true));
+        if let Ok(name) = Reference::parse(word).map(|reference| reference.canonical()) {
+            assert_eq!(Reference::parse(&name).unwrap().canonical(), name);
         }
     }
 }

@@ -38,6 +38,21 @@ mod front {
             pub mod envelopes;
         }
     }
+    pub mod images {
+        pub mod dockerfile {
+            mod instruction;
+            mod lines;
+            pub mod pattern;
+            pub mod plan;
+            pub mod words;
+        }
+        /// The real module needs the store.
+        pub mod oci {
+            pub fn architecture() -> &'static str {
+                "amd64"
+            }
+        }
+    }
     pub mod records {
         mod formats;
         pub mod reader;

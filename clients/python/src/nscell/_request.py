@@ -88,6 +88,7 @@ class RunOptions(TypedDict, total=False):
     optimize: bool | None
     warm: bool | None
     preload: bool | None
+    group: str | None
     stack_mb: int | None
     rename_code: bool | None
     tools: Tools | None

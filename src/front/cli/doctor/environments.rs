@@ -35,7 +35,8 @@ pub async fn check(client: &Client, info: &Info) -> Vec<Check> {
 }
 
 async fn check_one(client: &Client, environment: &EnvironmentInfo) -> Check {
-    let (name, kind) = (&environment.name, &environment.kind);
+    let name = &environment.name;
+    let kind = &environment.kind;
     let request = match environment.python {
         Some(_) => RunRequest::code("python", "pass"),
         None => RunRequest::argv(["true"]),

@@ -9,8 +9,8 @@ use tokio::sync::RwLock;
 
 use super::container::Container;
 use super::daemon::Daemon;
+use super::error::DockerError;
 use super::exec::Exec;
-use super::fault::Fault;
 use super::record::{Network, Phase, Record};
 use crate::client::Endpoint;
 use crate::protocol::SessionInfo;
@@ -31,7 +31,7 @@ pub struct Account {
 
 impl Account {
     /// With the containers that earlier gateways have made.
-    pub async fn load(daemon: Daemon) -> Result<Self, Fault> {
+    pub async fn load(daemon: Daemon) -> Result<Self, DockerError> {
         let (containers, networks, building) = Default::default();
         let mut execs = LruCache::unbounded();
         execs.resize(REMEMBERED_EXECS);
@@ -48,7 +48,7 @@ impl Account {
     }
 
     /// The daemon's owner is shown everybody's, so these are picked out.
-    async fn sessions(&self) -> Result<Vec<SessionInfo>, Fault> {
+    async fn sessions(&self) -> Result<Vec<SessionInfo>, DockerError> {
         let name = if let Endpoint::ActingFor(_, name) = &self.daemon.endpoint { Some(name) } else { None };
         let mut sessions = self.daemon.client().await?.list_sessions().await?;
         sessions.retain(|session| {
@@ -64,7 +64,7 @@ impl Account {
     }
 
     /// As [`Self::containers`], without those whose sessions have been closed in some other way.
-    pub async fn checked_containers(&self) -> Result<Vec<Arc<Container>>, Fault> {
+    pub async fn checked_containers(&self) -> Result<Vec<Arc<Container>>, DockerError> {
         let before = self.containers();
         let open: std::collections::HashSet<_> =
             self.sessions().await?.into_iter().map(|each| each.session).collect();
@@ -76,28 +76,35 @@ impl Account {
     }
 
     /// By its id, its name, or the start of its id.
-    pub fn container(&self, wanted: &str) -> Result<Arc<Container>, Fault> {
-        let (all, name) = (self.containers(), wanted.trim_start_matches('/'));
+    pub fn container(&self, wanted: &str) -> Result<Arc<Container>, DockerError> {
+        let all = self.containers();
+        let name = wanted.trim_start_matches('/');
         let exact = all.iter().find(|each| each.record.id == name || each.state.borrow().name == name);
         let mut similar = all.iter().filter(|each| !name.is_empty() && each.record.id.starts_with(name));
         let found = match (exact, similar.next(), similar.next()) {
             (Some(found), ..) | (_, Some(found), None) => found.clone(),
             (_, Some(_), _) => {
-                return Err(Fault::invalid(format_args!("multiple IDs found with provided prefix: {name}")));
+                return Err(DockerError::invalid(format_args!(
+                    "multiple IDs found with provided prefix: {name}"
+                )));
             }
-            _ => return Err(Fault::missing("container", wanted)),
+            _ => return Err(DockerError::missing("container", wanted)),
         };
         found.visit();
         Ok(found)
     }
 
     /// Does `take` unless a container has that name, and before another can get it.
-    pub fn claim_name(&self, name: &str, take: impl FnOnce(&mut Vec<Arc<Container>>)) -> Result<(), Fault> {
+    pub fn claim_name(
+        &self,
+        name: &str,
+        take: impl FnOnce(&mut Vec<Arc<Container>>),
+    ) -> Result<(), DockerError> {
         let is_plain = name.len() <= 255
             && name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
         if !is_plain {
-            return Err(Fault::invalid(format_args!(
+            return Err(DockerError::invalid(format_args!(
                 "Invalid container name ({name:.300}), only [a-zA-Z0-9][a-zA-Z0-9_.-] are allowed"
             )));
         }
@@ -105,7 +112,7 @@ impl Account {
         if let Some(other) =
             all.iter().find(|each| each.phase() != Phase::Removed && each.state.borrow().name == name)
         {
-            return Err(Fault::conflict(format_args!(
+            return Err(DockerError::conflict(format_args!(
                 "Conflict. The container name \"/{name}\" is already in use by container \"{}\". Remove or rename that one first.",
                 other.record.id
             )));

@@ -7,16 +7,16 @@ use axum::http::StatusCode;
 use futures_util::{StreamExt, stream};
 
 use super::container::Container;
+use super::error::{DockerError, Reply};
 use super::exec::{is_wanted, size_in};
-use super::fault::{Fault, Reply};
 use super::hijack::{Hijack, content_type, frame};
 use super::log::{History, Piece};
 use super::query::{Query, status, streamed};
 use super::record::Phase;
 use crate::front::clock::timestamp;
 
-async fn read(history: History) -> Result<Vec<Piece>, Fault> {
-    tokio::task::spawn_blocking(move || history.read()).await?.map_err(Fault::internal)
+async fn read(history: History) -> Result<Vec<Piece>, DockerError> {
+    tokio::task::spawn_blocking(move || history.read()).await?.map_err(DockerError::internal)
 }
 
 pub async fn attach(container: Arc<Container>, query: Query, mut request: Request) -> Reply {
@@ -26,9 +26,11 @@ pub async fn attach(container: Arc<Container>, query: Query, mut request: Reques
     let (history, mut coming) = container.log.follow();
     let earlier = if query.flag("logs") { read(history).await? } else { Vec::new() };
     let follows = query.flag("stream") && !(query.flag("logs") && container.phase() == Phase::Exited);
-    let (wanted, config) = ([query.flag("stdout"), query.flag("stderr")], container.record.config.clone());
+    let wanted = [query.flag("stdout"), query.flag("stderr")];
+    let config = container.record.config.clone();
     Hijack::of(&mut request).answer(config.tty, async move |mut input, mut output| {
-        let (_visit, hang_up) = (container.visit(), output.hang_up());
+        let _visit = container.visit();
+        let hang_up = output.hang_up();
         let feeding = async {
             if query.flag("stdin") && config.open_stdin {
                 container.until(|state| state.is_up()).await;
@@ -82,17 +84,17 @@ impl Lines {
 pub async fn logs(container: Arc<Container>, query: Query) -> Reply {
     let wanted = [query.flag("stdout"), query.flag("stderr")];
     if wanted == [false; 2] {
-        return Err(Fault::invalid("Bad parameters: you must choose at least one stream"));
+        return Err(DockerError::invalid("Bad parameters: you must choose at least one stream"));
     }
     let nanos = |name| {
         query
             .get(name)
             .map_or(Ok(0.0), str::parse::<f64>)
             .map(|seconds| (seconds * 1e9) as u64)
-            .map_err(Fault::invalid)
+            .map_err(DockerError::invalid)
     };
-    let (since, until) =
-        (nanos("since")?, Some(nanos("until")?).filter(|until| *until > 0).unwrap_or(u64::MAX));
+    let since = nanos("since")?;
+    let until = Some(nanos("until")?).filter(|until| *until > 0).unwrap_or(u64::MAX);
     let is_shown =
         move |piece: &Piece| is_wanted(wanted, piece.stream) && (since..=until).contains(&piece.nanos);
     // In this order, a container that ends between the two is not waited for.
@@ -115,7 +117,8 @@ pub async fn logs(container: Arc<Container>, query: Query) -> Reply {
         let (mut coming, visit) = coming?;
         Some((coming.recv().await?, Some((coming, visit))))
     });
-    let (mut lines, mut is_skipping) = (new_lines(), false);
+    let mut lines = new_lines();
+    let mut is_skipping = false;
     let frames = stream::iter(earlier)
         .chain(later.filter(move |piece| std::future::ready(is_shown(piece))))
         .map(move |piece| {

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::account::Account;
 use super::create::{merge, read_config};
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::image::{Image, canonical, check_platform, familiar, tag_in};
 use super::images::in_header;
 use super::query::{Query, created, line, read_json, streamed};
@@ -49,7 +49,9 @@ impl Folder {
     }
 
     fn unpack(&self, archive: File) -> Result<()> {
-        let (top, mut allowance, mut folders) = (self.path().canonicalize()?, MOST_IN_CONTEXT, Vec::new());
+        let top = self.path().canonicalize()?;
+        let mut allowance = MOST_IN_CONTEXT;
+        let mut folders = Vec::new();
         each_entry(decompress(archive)?, |entry, bytes| {
             allowance.take(bytes).context("a context may have 16 GiB, and two million files")?;
             let path = top.join(tidy(&entry.path()?));
@@ -120,8 +122,9 @@ impl Job {
 }
 
 async fn spool(body: Body) -> Result<File> {
-    let (mut file, mut chunks, mut allowance) =
-        (tempfile::tempfile()?, body.into_data_stream(), MOST_IN_CONTEXT.bytes);
+    let mut file = tempfile::tempfile()?;
+    let mut chunks = body.into_data_stream();
+    let mut allowance = MOST_IN_CONTEXT.bytes;
     while let Some(chunk) = chunks.next().await.transpose()? {
         allowance = allowance.checked_sub(chunk.len() as u64).context("a context may have 16 GiB")?;
         file.write_all(&chunk)?;
@@ -129,36 +132,37 @@ async fn spool(body: Body) -> Result<File> {
     Ok(file.rewind().map(|()| file)?)
 }
 
-fn read_project(archive: File, query: &Query) -> Result<(Folder, Project), Fault> {
+fn read_project(archive: File, query: &Query) -> Result<(Folder, Project), DockerError> {
     let arguments: BTreeMap<String, Option<String>> = query.parsed("buildargs")?.unwrap_or_default();
     let arguments = arguments.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-    let folder = Folder::new().map_err(Fault::internal)?;
-    let top = folder.path().canonicalize().map_err(Fault::internal)?;
+    let folder = Folder::new().map_err(DockerError::internal)?;
+    let top = folder.path().canonicalize().map_err(DockerError::internal)?;
     let wrong = |error: anyhow::Error| {
-        Fault::invalid(format!("{error:#}").replace(&format!("{}/", top.display()), ""))
+        DockerError::invalid(format!("{error:#}").replace(&format!("{}/", top.display()), ""))
     };
     folder.unpack(archive).context("cannot unpack the build's context").map_err(wrong)?;
     let name = query.get("dockerfile").unwrap_or("Dockerfile");
     let file = top.join(tidy(Path::new(name))).canonicalize().ok().filter(|file| file.starts_with(&top));
-    let file =
-        file.ok_or_else(|| Fault::invalid(format_args!("Cannot locate specified Dockerfile: {name:.300}")))?;
+    let file = file.ok_or_else(|| {
+        DockerError::invalid(format_args!("Cannot locate specified Dockerfile: {name:.300}"))
+    })?;
     Ok((folder, Project::sent(&file, &top, arguments, query.get("target")).map_err(wrong)?))
 }
 
 pub async fn build(account: Arc<Account>, query: Query, request: Request) -> Reply {
     let logins: BTreeMap<String, Login> =
         in_header(request.headers(), "x-registry-config").unwrap_or_default();
-    let archive = spool(request.into_body()).await.map_err(Fault::invalid)?;
+    let archive = spool(request.into_body()).await.map_err(DockerError::invalid)?;
     check_platform(&query)?;
     let network = query.get("networkmode").unwrap_or("default");
     if query.get("version") == Some("2") {
-        return Err(Fault::not_served(NO_BUILDKIT));
+        return Err(DockerError::not_served(NO_BUILDKIT));
     } else if let Some(name) =
         ["remote", "extrahosts"].iter().find(|name| query.get(name).is_some_and(|value| value != "null"))
     {
-        return Err(Fault::not_served(format_args!("a build's parameter {name}")));
+        return Err(DockerError::not_served(format_args!("a build's parameter {name}")));
     } else if !["default", "bridge", "none"].contains(&network) {
-        return Err(Fault::invalid(format_args!(
+        return Err(DockerError::invalid(format_args!(
             "a build cannot use the network {network:.64}, only the default one or none"
         )));
     }
@@ -175,7 +179,8 @@ pub async fn build(account: Arc<Account>, query: Query, request: Request) -> Rep
             .map(|bytes| bytes.div_ceil(1 << 20)),
         cancel: CancellationToken::new(),
     };
-    let (is_quiet, stop) = (query.flag("q"), job.cancel.clone().drop_guard());
+    let is_quiet = query.flag("q");
+    let stop = job.cancel.clone().drop_guard();
     let (folder, project) = tokio::task::spawn_blocking(move || read_project(archive, &query)).await??;
     let (sender, lines) = mpsc::channel(UNREAD_LINES);
     // The builder has a runtime of its own, inside which tokio refuses to block. So its lines pass through another channel.
@@ -184,7 +189,8 @@ pub async fn build(account: Arc<Account>, query: Query, request: Request) -> Rep
         queued.into_iter().try_for_each(|message| sender.blocking_send(line(message)))
     });
     std::thread::spawn(move || {
-        let (tags, output) = (job.tags.clone(), queue.clone());
+        let tags = job.tags.clone();
+        let output = queue.clone();
         let show = move |text: &[u8]| {
             _ = is_quiet || output.send(json!({ "stream": String::from_utf8_lossy(text) })).is_ok()
         };
@@ -223,16 +229,18 @@ pub async fn commit(account: Arc<Account>, query: Query, body: Body) -> Reply {
     let changes = Vec::from_iter(query.all("changes")).join("\n");
     let tags = Vec::from_iter(tag_in(&query, "repo")?);
     let options = SnapshotOptions {
-        name: Some(random().map_err(Fault::internal)?),
+        name: Some(random().map_err(DockerError::internal)?),
         tags: if changes.is_empty() { tags.clone() } else { Vec::new() },
         config: Some(json!(merge(given, container.record.config.program.clone()))),
+        leave_out: container.record.volumes()?.into_iter().map(Into::into).collect(),
         notes: ["author", "comment"]
             .into_iter()
             .filter_map(|name| Some((name.into(), query.get(name)?.into())))
             .collect(),
         ..SnapshotOptions::default()
     };
-    let (session, options) = (&container.session, &options);
+    let session = &container.session;
+    let options = &options;
     let save = async |client: Client| client.snapshot_session(session, options).await;
     // Only a stopped container needs room, so a running one does not wait behind others.
     let saved = if container.now().is_up() {
@@ -242,7 +250,8 @@ pub async fn commit(account: Arc<Account>, query: Query, body: Body) -> Reply {
     };
     let mut image = Image(saved?);
     if !changes.is_empty() {
-        let (base, builder) = (image.snapshot.clone(), account.clone());
+        let base = image.snapshot.clone();
+        let builder = account.clone();
         let text = format!("FROM {base}\n{changes}\n");
         let changed = tokio::task::spawn_blocking(move || {
             let folder = Folder::new()?;
@@ -256,7 +265,7 @@ pub async fn commit(account: Arc<Account>, query: Query, body: Body) -> Reply {
         });
         let changed = changed.await?;
         account.daemon.client().await?.remove_snapshot(&base).await?;
-        image = changed.map_err(Fault::invalid)?;
+        image = changed.map_err(DockerError::invalid)?;
     }
     created(json!({ "Id": image.id() }))
 }

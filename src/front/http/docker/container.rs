@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::sync::{Mutex, watch};
 
 use super::daemon::Daemon;
-use super::fault::Fault;
+use super::error::DockerError;
 use super::log::Log;
 use super::record::{Phase, Record, STATE_NOTE, State};
 use crate::client::{Error, Process};
@@ -74,14 +74,14 @@ impl Container {
         self.daemon.client().await?.set_note(&self.session, STATE_NOTE, &state).await.map(drop)
     }
 
-    pub fn require_running(&self) -> Result<(), Fault> {
+    pub fn require_running(&self) -> Result<(), DockerError> {
         let id = &self.record.id;
         match self.phase() {
             Phase::Running => Ok(()),
-            Phase::Paused => {
-                Err(Fault::conflict(format_args!("container {id} is paused, unpause the container first")))
-            }
-            _ => Err(Fault::conflict(format_args!("container {id} is not running"))),
+            Phase::Paused => Err(DockerError::conflict(format_args!(
+                "container {id} is paused, unpause the container first"
+            ))),
+            _ => Err(DockerError::conflict(format_args!("container {id} is not running"))),
         }
     }
 

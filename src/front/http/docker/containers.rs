@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::account::Account;
 use super::container::Container;
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::query::{self, Query, line, status, streamed};
 use super::record::Phase;
 use super::{image, inspect};
@@ -26,7 +26,8 @@ pub async fn list(account: &Account, query: &Query) -> Reply {
         .filter(|limit| *limit > 0);
     let with_stopped = query.flag("all") || limit.is_some() || !filters.any("status", |_| false);
     let is_wanted = |container: &&Arc<Container>| {
-        let (record, state) = (&container.record, container.now());
+        let record = &container.record;
+        let state = container.now();
         let health = state.health.as_ref().and_then(|health| health["Status"].as_str()).unwrap_or("none");
         (with_stopped || state.is_up())
             && filters.have_labels(&record.config.program.settings.labels)
@@ -50,7 +51,8 @@ pub async fn list(account: &Account, query: &Query) -> Reply {
 }
 
 pub async fn prune(account: &Account, query: &Query) -> Reply {
-    let (filters, mut removed) = (query.filters(&["label"])?, Vec::new());
+    let filters = query.filters(&["label"])?;
+    let mut removed = Vec::new();
     for container in account.containers() {
         if filters.have_labels(&container.record.config.program.settings.labels)
             && container.remove(false).await.is_ok()
@@ -62,17 +64,20 @@ pub async fn prune(account: &Account, query: &Query) -> Reply {
 }
 
 /// By its number, or by its name with or without `SIG`.
-fn signal(text: &str) -> Result<i32, Fault> {
+fn signal(text: &str) -> Result<i32, DockerError> {
     let named = || {
         format!("SIG{}", text.to_uppercase().trim_start_matches("SIG"))
             .parse::<Signal>()
             .ok()
             .map(|signal| signal as i32)
     };
-    text.parse().ok().or_else(named).ok_or_else(|| Fault::invalid(format_args!("invalid signal: {text:.64}")))
+    text.parse()
+        .ok()
+        .or_else(named)
+        .ok_or_else(|| DockerError::invalid(format_args!("invalid signal: {text:.64}")))
 }
 
-async fn stop(container: &Container, query: &Query) -> Result<bool, Fault> {
+async fn stop(container: &Container, query: &Query) -> Result<bool, DockerError> {
     let config = &container.record.config;
     let first = query
         .get("signal")
@@ -108,7 +113,7 @@ pub async fn change(account: Arc<Account>, container: Arc<Container>, action: &s
                 container.save().await?;
             }
             "remove" => container.remove(query.flag("force")).await?,
-            _ => return Err(Fault::not_served(format_args!("a container's {action:.64}"))),
+            _ => return Err(DockerError::not_served(format_args!("a container's {action:.64}"))),
         }
         Ok(true)
     });
@@ -119,9 +124,10 @@ pub async fn change(account: Arc<Account>, container: Arc<Container>, action: &s
 pub fn wait(container: Arc<Container>, query: &Query) -> Reply {
     let condition = query.get("condition").unwrap_or("not-running").to_owned();
     if !["not-running", "next-exit", "removed"].contains(&condition.as_str()) {
-        return Err(Fault::invalid(format_args!("invalid condition: {condition:.64?}")));
+        return Err(DockerError::invalid(format_args!("invalid condition: {condition:.64?}")));
     }
-    let (before, visit) = (container.now(), container.visit());
+    let before = container.now();
+    let visit = container.visit();
     let waiting = async move {
         let ended = container.until(|state| match condition.as_str() {
             _ if state.phase == Phase::Removed => true,
@@ -129,7 +135,8 @@ pub fn wait(container: Arc<Container>, query: &Query) -> Reply {
             "next-exit" => state.ends > before.ends,
             _ => false,
         });
-        let (state, _visit) = (ended.await, visit);
+        let state = ended.await;
+        let _visit = visit;
         let error = (state.phase == Phase::Exited && !state.error.is_empty())
             .then(|| json!({ "Message": state.error }));
         Ok(line(json!({ "StatusCode": state.exit_code, "Error": error })))

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use super::container::Container;
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::query::{Query, status};
 use super::transfer;
 use crate::client::{Client, Error};
@@ -17,18 +17,18 @@ use crate::front::clock::timestamp;
 use crate::protocol::{ErrorCode, FileEntry, FileKind, Pack, Unpack};
 
 /// A relative path begins at the container's root.
-fn path_in(query: &Query) -> Result<String, Fault> {
-    let path = query.get("path").ok_or_else(|| Fault::invalid("the parameter path is missing"))?;
+fn path_in(query: &Query) -> Result<String, DockerError> {
+    let path = query.get("path").ok_or_else(|| DockerError::invalid("the parameter path is missing"))?;
     Ok(format!("/{}", path.trim_start_matches('/')))
 }
 
-async fn stat(client: &Client, container: &Container, path: &str) -> Result<FileEntry, Fault> {
+async fn stat(client: &Client, container: &Container, path: &str) -> Result<FileEntry, DockerError> {
     client.stat(&container.session, path).await.map_err(|error| match error {
         Error::Reply(reply)
             if reply.code == ErrorCode::NotFound || reply.errno.as_deref() == Some("ENOTDIR") =>
         {
             let name = container.now().name;
-            Fault::new(
+            DockerError::new(
                 StatusCode::NOT_FOUND,
                 format_args!("Could not find the file {path} in container {name}"),
             )
@@ -59,8 +59,9 @@ fn describe(entry: &FileEntry, name: &str) -> HeaderValue {
 }
 
 pub async fn get(container: Arc<Container>, query: &Query, only_looks: bool) -> Reply {
-    let (path, awake, client) =
-        (path_in(query)?, container.reach_files().await?, container.daemon.own_client().await?);
+    let path = path_in(query)?;
+    let awake = container.reach_files().await?;
+    let client = container.daemon.own_client().await?;
     let mut entry = stat(&client, &container, &path).await?;
     let follow = path.ends_with('/') || path.ends_with("/.");
     if follow && entry.kind == FileKind::Link {
@@ -80,8 +81,10 @@ pub async fn get(container: Arc<Container>, query: &Query, only_looks: bool) -> 
 }
 
 pub async fn put(container: Arc<Container>, query: &Query, body: Body) -> Reply {
-    let (path, _visit) = (path_in(query)?, container.visit());
-    let (_awake, client) = (container.reach_files().await?, container.daemon.own_client().await?);
+    let path = path_in(query)?;
+    let _visit = container.visit();
+    let _awake = container.reach_files().await?;
+    let client = container.daemon.own_client().await?;
     let owner = Some(container.record.config.program.user.clone())
         .filter(|user| query.flag("copyUIDGID") && !user.is_empty());
     let upload = client

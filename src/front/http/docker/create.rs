@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::account::Account;
 use super::container::Container;
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::host_config::{HostConfig, refuse};
 use super::image::{self, check_platform};
 use super::query::{Query, created, read_json, streamed};
@@ -49,7 +49,8 @@ pub fn merge(own: ImageConfig, image: ImageConfig) -> ImageConfig {
         |pair: &String| own.env.iter().any(|given| given.split('=').next() == pair.split('=').next());
     let mut env: Vec<_> = own.env.iter().filter(|pair| pair.contains('=')).cloned().collect();
     env.extend(image.env.into_iter().filter(|pair| !is_own(pair)));
-    let (given, mut settings) = (own.settings, image.settings);
+    let given = own.settings;
+    let mut settings = image.settings;
     if given.entrypoint.as_ref().is_some_and(|words| !words.is_empty()) {
         settings.cmd = None;
     }
@@ -76,14 +77,14 @@ pub fn merge(own: ImageConfig, image: ImageConfig) -> ImageConfig {
     }
 }
 
-pub fn read_config(mut given: Map<String, Value>) -> Result<Config, Fault> {
+pub fn read_config(mut given: Map<String, Value>) -> Result<Config, DockerError> {
     for name in ["Cmd", "Entrypoint"] {
         if let Some(value) = given.get_mut(name).filter(|value| value.is_string()) {
-            *value = json!(words(value.take()).map_err(Fault::invalid)?);
+            *value = json!(words(value.take()).map_err(DockerError::invalid)?);
         }
     }
     serde_json::from_value(given.into())
-        .map_err(|error| Fault::invalid(format_args!("the body is malformed: {error:.300}")))
+        .map_err(|error| DockerError::invalid(format_args!("the body is malformed: {error:.300}")))
 }
 
 /// The networks that it joins, each with its names there, and whether it may reach anything outside.
@@ -92,10 +93,11 @@ fn networks(
     mode: &str,
     endpoints: &Value,
     names: [&str; 2],
-) -> Result<(Vec<(Network, Vec<String>)>, bool), Fault> {
+) -> Result<(Vec<(Network, Vec<String>)>, bool), DockerError> {
     let endpoints = endpoints["EndpointsConfig"].as_object().cloned().unwrap_or_default();
     let mode = Some(mode).filter(|mode| endpoints.is_empty() || !["", "default"].contains(mode));
-    let (mut joined, mut is_open) = (Vec::<(Network, Vec<String>)>::new(), false);
+    let mut joined = Vec::<(Network, Vec<String>)>::new();
+    let mut is_open = false;
     for wanted in endpoints.keys().map(String::as_str).chain(mode) {
         match wanted {
             "" | "default" | "bridge" => is_open = true,
@@ -110,12 +112,14 @@ fn networks(
                     .iter()
                     .any(|key| endpoint["IPAMConfig"][key].as_str().is_some_and(|text| !text.is_empty()))
                 {
-                    return Err(Fault::invalid(
+                    return Err(DockerError::invalid(
                         "nscell gives a container no fixed address; containers reach each other by name",
                     ));
                 }
                 if endpoint["Links"].as_array().is_some_and(|links| !links.is_empty()) {
-                    return Err(Fault::invalid("nscell does not support the setting Links; use an alias"));
+                    return Err(DockerError::invalid(
+                        "nscell does not support the setting Links; use an alias",
+                    ));
                 }
                 let aliases = endpoint["Aliases"].as_array().into_iter().flatten().filter_map(Value::as_str);
                 let is_name =
@@ -147,11 +151,12 @@ pub async fn create(account: Arc<Account>, query: Query, body: Body) -> Reply {
     Ok(response)
 }
 
-async fn carry_out(account: Arc<Account>, query: Query, request: Request) -> Result<Value, Fault> {
+async fn carry_out(account: Arc<Account>, query: Query, request: Request) -> Result<Value, DockerError> {
     let daemon = &account.daemon;
-    let (mut config, mut host) = (read_config(request.config)?, HostConfig::read(&request.host_config)?);
+    let mut config = read_config(request.config)?;
+    let mut host = HostConfig::read(&request.host_config)?;
     check_platform(&query)?;
-    let id = random().map_err(Fault::internal)?;
+    let id = random().map_err(DockerError::internal)?;
     let name = query
         .get("name")
         .map_or_else(|| format!("nscell_{id:.12}"), |name| name.trim_start_matches('/').into());
@@ -159,14 +164,13 @@ async fn carry_out(account: Arc<Account>, query: Query, request: Request) -> Res
     let image = image::find(daemon, &config.image).await?;
     config.program = merge(config.program, image.config());
     if config.argv().is_empty() {
-        return Err(Fault::invalid("no command specified"));
+        return Err(DockerError::invalid("no command specified"));
     } else if !config.hostname.is_empty() && config.hostname != HOSTNAME {
         host.warnings.push(format!("Hostname is left out: every container is called {HOSTNAME}"));
     }
     let (networks, is_open) =
         networks(&account, &host.network_mode, &request.networking_config, [&name, &id[..12]])?;
-    let (mounts, mut folders) = host.mounts()?;
-    folders.extend(config.program.settings.volumes.keys().cloned());
+    let (mounts, _) = host.mounts()?;
     let is_cut_off = config.network_disabled || host.network_mode == "none";
     let ports = if is_cut_off { Vec::new() } else { host.ports(&config.program.settings.exposed_ports)? };
     let host_config = request.host_config;
@@ -209,7 +213,7 @@ async fn carry_out(account: Arc<Account>, query: Query, request: Request) -> Res
     };
     let options = &options;
     let session = daemon.with_room(async |client: Client| Session::open(&client, options).await).await?;
-    for path in folders {
+    for path in record.volumes()? {
         let client = session.client().clone().with_file_user(Some("0"));
         let owner = options.user.clone();
         client

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
 
-use super::fault::Fault;
+use super::error::DockerError;
 use crate::client::{Client, Connected, Endpoint, Error, ReconnectingClient};
 use crate::protocol::ErrorCode;
 
@@ -34,7 +34,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub async fn connect(settings: Settings, uid: u32, endpoint: Endpoint) -> Result<Self, Fault> {
+    pub async fn connect(settings: Settings, uid: u32, endpoint: Endpoint) -> Result<Self, DockerError> {
         let shared = ReconnectingClient::connect(endpoint.clone()).await?;
         Ok(Self { settings, uid, endpoint, shared, queue: Mutex::default(), room_made: Notify::new() })
     }

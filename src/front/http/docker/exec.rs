@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::container::{Container, exit_code, terminal_size};
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::hijack::{Hijack, Output};
 use super::host_config::refuse;
 use super::query::{self, Query, read_json, status};
@@ -66,22 +66,23 @@ pub fn is_wanted([stdout, stderr]: [bool; 2], stream: Stream) -> bool {
     if stream == Stream::Stdout { stdout } else { stderr }
 }
 
-pub fn size_in(query: &Query) -> Result<TerminalSize, Fault> {
+pub fn size_in(query: &Query) -> Result<TerminalSize, DockerError> {
     Ok(terminal_size(query.parsed("h")?.zip(query.parsed("w")?).map(Into::into)))
 }
 
 impl Exec {
-    pub async fn new(container: &Arc<Container>, request: Request) -> Result<Arc<Self>, Fault> {
+    pub async fn new(container: &Arc<Container>, request: Request) -> Result<Arc<Self>, DockerError> {
         let given: Settings = read_json(request.into_body()).await?;
         container.require_running()?;
         if given.privileged == Some(true) {
             return Err(refuse("--privileged (Privileged)"));
         } else if given.cmd.is_empty() {
-            return Err(Fault::invalid("No exec command specified"));
+            return Err(DockerError::invalid("No exec command specified"));
         }
         let attached =
             [given.attach_stdin, given.attach_stdout, given.attach_stderr].map(Option::unwrap_or_default);
-        let (id, is_terminal) = (random().map_err(Fault::internal)?, given.tty == Some(true));
+        let id = random().map_err(DockerError::internal)?;
+        let is_terminal = given.tty == Some(true);
         let about = json!({
             "ID": id,
             "ContainerID": container.record.id,
@@ -112,14 +113,16 @@ impl Exec {
     pub async fn start(self: Arc<Self>, mut request: Request) -> Reply {
         let hijack = Hijack::of(&mut request);
         let given: Settings = read_json(request.into_body()).await?;
-        let container = self.container.upgrade().ok_or_else(|| Fault::missing("exec instance", &self.id))?;
+        let container =
+            self.container.upgrade().ok_or_else(|| DockerError::missing("exec instance", &self.id))?;
         container.require_running()?;
-        let mut options = lock(&self.options)
-            .take()
-            .ok_or_else(|| Fault::conflict(format_args!("exec {} has been started already", self.id)))?;
+        let mut options = lock(&self.options).take().ok_or_else(|| {
+            DockerError::conflict(format_args!("exec {} has been started already", self.id))
+        })?;
         options.terminal =
             options.terminal.map(|size| given.console_size.map_or(size, |size| terminal_size(Some(size))));
-        let (client, is_detached) = (container.daemon.client().await?, given.detach == Some(true));
+        let client = container.daemon.client().await?;
+        let is_detached = given.detach == Some(true);
         // The client's word on a terminal says how it reads the stream.
         let is_terminal = given.tty.unwrap_or(options.terminal.is_some());
         let started = match client.start_process(&container.session, &options).await {
@@ -138,7 +141,8 @@ impl Exec {
         };
         let process = client.process(&container.session, started.process);
         self.state.send_modify(|state| (state.process, state.pid) = (Some(process.clone()), started.pid));
-        let (has_input, closes) = (self.attached[0] && !is_detached, options.terminal.is_none());
+        let has_input = self.attached[0] && !is_detached;
+        let closes = options.terminal.is_none();
         if !has_input && closes {
             let process = process.clone();
             tokio::spawn(async move { process.write(b"", true).await });
@@ -148,7 +152,8 @@ impl Exec {
             return status(StatusCode::OK);
         }
         hijack.answer(is_terminal, async move |mut input, mut output| {
-            let (visit, hang_up) = (container.visit(), output.hang_up());
+            let visit = container.visit();
+            let hang_up = output.hang_up();
             let feeding = async {
                 if has_input {
                     input.feed(&process, closes).await;
@@ -168,7 +173,7 @@ impl Exec {
         let end = loop {
             let read = match process.read(offset, None).await {
                 Ok(read) => read,
-                Err(error) => break Err(Fault::from(error).message),
+                Err(error) => break Err(DockerError::from(error).message),
             };
             let pieces = read.output.iter().filter(|piece| is_wanted(wanted, piece.stream));
             let pieces: Vec<_> = pieces.map(|piece| (piece.stream, &*piece.data)).collect();
@@ -193,9 +198,10 @@ impl Exec {
     }
 
     pub fn inspect(&self) -> Reply {
-        let (state, mut about) = (self.state.borrow().clone(), self.about.clone());
+        let state = self.state.borrow().clone();
+        let mut about = self.about.clone();
         // A failure of ours must not pass for the program's exit code.
-        about["ExitCode"] = state.end.transpose().map_err(Fault::internal)?.into();
+        about["ExitCode"] = state.end.transpose().map_err(DockerError::internal)?.into();
         (about["Running"], about["Pid"]) = (state.process.is_some().into(), state.pid.into());
         query::json(about)
     }
@@ -203,7 +209,7 @@ impl Exec {
     pub async fn resize(&self, query: &Query) -> Reply {
         let process = self.state.borrow().process.clone();
         process
-            .ok_or_else(|| Fault::conflict(format_args!("exec {} is not running", self.id)))?
+            .ok_or_else(|| DockerError::conflict(format_args!("exec {} is not running", self.id)))?
             .resize(size_in(query)?)
             .await?;
         status(StatusCode::OK)

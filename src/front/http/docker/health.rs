@@ -45,7 +45,10 @@ pub async fn check<T>(container: &Container) -> T {
         wall_ms: Some(span(check.timeout, 30).as_millis().max(1) as u64),
         ..ProcessOptions::argv(argv)
     };
-    let (started, mut status, mut failures, mut log) = (Instant::now(), "starting", 0, Vec::new());
+    let started = Instant::now();
+    let mut status = "starting";
+    let mut failures = 0;
+    let mut log = Vec::new();
     loop {
         container.state.send_modify(|state| {
             state.health = Some(json!({ "Status": status, "FailingStreak": failures, "Log": log }))

@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::time::{Instant, timeout};
 
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::query::streamed;
 use crate::client::Process;
 use crate::protocol::Stream;
@@ -81,7 +81,8 @@ impl Hijack {
             });
             let pieces = stream::try_unfold(ours, async |mut ours| {
                 let mut piece = Vec::with_capacity(CHUNK_BYTES);
-                Ok((ours.read_buf(&mut piece).await.map_err(Fault::internal)? > 0).then_some((piece, ours)))
+                Ok((ours.read_buf(&mut piece).await.map_err(DockerError::internal)? > 0)
+                    .then_some((piece, ours)))
             });
             return streamed(content_type(is_terminal), pieces);
         };

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::fault::Fault;
+use super::error::DockerError;
 use crate::config::image::or_default;
 use crate::protocol::{Limits, Mount};
 
@@ -107,15 +107,15 @@ fn is_unset(value: &Value) -> bool {
     }
 }
 
-pub fn refuse(what: impl std::fmt::Display) -> Fault {
-    Fault::new(
+pub fn refuse(what: impl std::fmt::Display) -> DockerError {
+    DockerError::new(
         StatusCode::FORBIDDEN,
         format_args!("nscell refuses {what}: a container gets no privilege, device or namespace of the host"),
     )
 }
 
 impl HostConfig {
-    pub fn read(given: &Map<String, Value>) -> Result<Self, Fault> {
+    pub fn read(given: &Map<String, Value>) -> Result<Self, DockerError> {
         let set: Map<_, _> = given.clone().into_iter().filter(|(_, value)| !is_unset(value)).collect();
         let mut warnings = Vec::new();
         for (name, value) in &set {
@@ -134,13 +134,13 @@ impl HostConfig {
             } else if let Some(flag) = find(UNSAFE) {
                 return Err(refuse(format_args!("{flag} ({name})")));
             } else {
-                return Err(Fault::invalid(format_args!(
+                return Err(DockerError::invalid(format_args!(
                     "nscell does not support the setting {name:.64}, and will not ignore it"
                 )));
             }
         }
         let config: Self = serde_path_to_error::deserialize(Value::Object(set))
-            .map_err(|error| Fault::invalid(format_args!("HostConfig.{error:.300}")))?;
+            .map_err(|error| DockerError::invalid(format_args!("HostConfig.{error:.300}")))?;
         let is_given =
             |name: &&String| CAPABILITIES.contains(&name.to_uppercase().trim_start_matches("CAP_"));
         let lacking = config.cap_add.iter().filter(|name| !is_given(name));
@@ -151,7 +151,7 @@ impl HostConfig {
     }
 
     /// `ceilings` stand in for no limit at all.
-    pub fn limits(&self, usual_memory_mb: u64, ceilings: &Limits) -> Result<Limits, Fault> {
+    pub fn limits(&self, usual_memory_mb: u64, ceilings: &Limits) -> Result<Limits, DockerError> {
         let positive = |number: i64| u64::try_from(number).ok().filter(|number| *number > 0);
         let quota = positive(self.cpu_quota)
             .map(|quota| quota as f64 / positive(self.cpu_period).unwrap_or(100_000) as f64);
@@ -163,17 +163,19 @@ impl HostConfig {
         };
         limits.memory_mb.get_or_insert(usual_memory_mb.min(ceilings.memory_mb.unwrap_or(u64::MAX)));
         for (name, text) in &self.storage_opt {
-            let wrong = || Fault::invalid("the only storage option is size, such as size=20G");
+            let wrong = || DockerError::invalid("the only storage option is size, such as size=20G");
             limits.disk_mb = Some(mebibytes(text).filter(|_| name == "size").ok_or_else(wrong)?);
         }
         Ok(limits)
     }
 
     /// Each of the container's, with the host's or 0.
-    pub fn ports(&mut self, exposed: &Map<String, Value>) -> Result<Vec<(u16, u16)>, Fault> {
+    pub fn ports(&mut self, exposed: &Map<String, Value>) -> Result<Vec<(u16, u16)>, DockerError> {
         let number = |text: &str| {
             text.parse().map_err(|_| {
-                Fault::invalid(format_args!("{text:.64?} is not a TCP port, and nscell publishes only those"))
+                DockerError::invalid(format_args!(
+                    "{text:.64?} is not a TCP port, and nscell publishes only those"
+                ))
             })
         };
         let inner = |text: &str| number(text.trim_end_matches("/tcp"));
@@ -195,19 +197,20 @@ impl HostConfig {
         ports.extend(others.filter_map(|port| Some((inner(port).ok()?, 0))));
         ports.dedup();
         if ports.len() > MAX_PORTS {
-            Err(Fault::invalid(format_args!("a container may publish {MAX_PORTS} ports")))
+            Err(DockerError::invalid(format_args!("a container may publish {MAX_PORTS} ports")))
         } else {
             Ok(ports)
         }
     }
 
     /// Also returns the folders that only have to exist: those of volumes without a name, and of `--tmpfs`.
-    pub fn mounts(&mut self) -> Result<(Vec<Mount>, Vec<String>), Fault> {
+    pub fn mounts(&mut self) -> Result<(Vec<Mount>, Vec<String>), DockerError> {
         let mut volumes = std::mem::take(&mut self.mounts);
         for bind in &self.binds {
             let mut parts = bind.splitn(3, ':');
-            let (first, second, options) =
-                (parts.next().unwrap_or_default(), parts.next(), parts.next().unwrap_or_default());
+            let first = parts.next().unwrap_or_default();
+            let second = parts.next();
+            let options = parts.next().unwrap_or_default();
             let (source, target) = second.map_or(("", first), |target| (first, target));
             let kind = if source.starts_with('/') { "bind" } else { "volume" };
             let read_only = options.split(',').any(|option| option == "ro");
@@ -218,13 +221,14 @@ impl HostConfig {
                 read_only,
             });
         }
-        let (mut mounts, mut folders) = (Vec::new(), Vec::from_iter(self.tmpfs.keys().cloned()));
+        let mut mounts = Vec::new();
+        let mut folders = Vec::from_iter(self.tmpfs.keys().cloned());
         for Volume { kind, source, target, read_only } in volumes {
             match kind.as_str() {
                 "bind" => mounts.push(Mount { source: source.into(), target: target.into(), read_only }),
                 "volume" | "tmpfs" if source.is_empty() && !read_only => folders.push(target),
                 _ => {
-                    return Err(Fault::invalid(format_args!(
+                    return Err(DockerError::invalid(format_args!(
                         "nscell has no named volumes, so it cannot mount {source:.64?} at {target:.200}"
                     )));
                 }

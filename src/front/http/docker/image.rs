@@ -5,7 +5,7 @@ use std::ops::Deref;
 use serde_json::{Value, json};
 
 use super::daemon::Daemon;
-use super::fault::Fault;
+use super::error::DockerError;
 use super::query::Query;
 use crate::config::image::ImageConfig;
 use crate::config::reference::{DEFAULT_REGISTRY, Reference, digest_hex};
@@ -34,7 +34,7 @@ pub fn familiar(tag: &str) -> String {
 }
 
 /// From the two parameters in which Docker's API has a name and a tag or digest.
-pub fn tag_in(query: &Query, name: &str) -> Result<Option<String>, Fault> {
+pub fn tag_in(query: &Query, name: &str) -> Result<Option<String>, DockerError> {
     let Some(name) = query.get(name) else { return Ok(None) };
     let whole = query
         .get("tag")
@@ -42,9 +42,9 @@ pub fn tag_in(query: &Query, name: &str) -> Result<Option<String>, Fault> {
     canonical(&whole).map(Some)
 }
 
-pub fn canonical(tag: &str) -> Result<String, Fault> {
+pub fn canonical(tag: &str) -> Result<String, DockerError> {
     Ok(Reference::parse(tag)
-        .map_err(|error| Fault::invalid(format_args!("invalid reference format: {error}")))?
+        .map_err(|error| DockerError::invalid(format_args!("invalid reference format: {error}")))?
         .canonical())
 }
 
@@ -59,18 +59,20 @@ pub fn is_called(name: &str, id: &str, wanted: &str) -> bool {
         || canonical(name).is_ok_and(|name| canonical(wanted).is_ok_and(|wanted| name == wanted))
 }
 
-pub fn check_platform(query: &Query) -> Result<(), Fault> {
+pub fn check_platform(query: &Query) -> Result<(), DockerError> {
     let own = format!("linux/{}", architecture());
     match query.get("platform").map(|text| text.replace("x86_64", "amd64").replace("aarch64", "arm64")) {
-        Some(other) if other != "linux" && !format!("{other}/").starts_with(&format!("{own}/")) => Err(
-            Fault::invalid(format_args!("the platform {other:.64} is not this machine's, which is {own}")),
-        ),
+        Some(other) if other != "linux" && !format!("{other}/").starts_with(&format!("{own}/")) => {
+            Err(DockerError::invalid(format_args!(
+                "the platform {other:.64} is not this machine's, which is {own}"
+            )))
+        }
         _ => Ok(()),
     }
 }
 
 /// All that Docker's clients can name, newest first. A tag that the user has taken over is no longer the operator's.
-pub async fn all(daemon: &Daemon) -> Result<Vec<Image>, Fault> {
+pub async fn all(daemon: &Daemon) -> Result<Vec<Image>, DockerError> {
     let listed = daemon.client().await?.list_images(None).await?.into_iter().rev().map(Image);
     let (mut shared, mut own): (Vec<_>, Vec<_>) = listed.partition(|image| image.shared);
     own.retain(|image| image.is_named_by_id() || !image.tags.is_empty());
@@ -83,15 +85,16 @@ pub async fn all(daemon: &Daemon) -> Result<Vec<Image>, Fault> {
 }
 
 /// By a tag, a name, a digest, or the start of its id.
-pub async fn find(daemon: &Daemon, wanted: &str) -> Result<Image, Fault> {
-    let missing = || Fault::missing("image", &canonical(wanted).map_or(wanted.into(), |tag| familiar(&tag)));
+pub async fn find(daemon: &Daemon, wanted: &str) -> Result<Image, DockerError> {
+    let missing =
+        || DockerError::missing("image", &canonical(wanted).map_or(wanted.into(), |tag| familiar(&tag)));
     if let Some(found) =
         daemon.client().await?.list_images(Some(wanted)).await?.pop().filter(|found| found.created_ms > 0)
     {
         return Ok(Image(found));
     }
-    let (tag, digest) =
-        (canonical(wanted).unwrap_or_default(), wanted.split_once('@').map(|(_, digest)| digest));
+    let tag = canonical(wanted).unwrap_or_default();
+    let digest = wanted.split_once('@').map(|(_, digest)| digest);
     let fits = |image: &Image| {
         image.tags.contains(&tag)
             || begins(&image.id(), wanted)

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::account::Account;
 use super::daemon::Daemon;
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::image::{self, Image, canonical, check_platform, familiar, tag_in};
 use super::query::{self, Filters, Query, line, status, streamed};
 use super::transfer;
@@ -72,7 +72,7 @@ fn progress(messages: impl IntoIterator<Item = Value>) -> Reply {
 pub async fn pull(daemon: &Daemon, query: &Query, headers: HeaderMap) -> Reply {
     check_platform(query)?;
     let tag = tag_in(query, "fromImage")?
-        .ok_or_else(|| Fault::not_served("docker import; build FROM scratch with ADD"))?;
+        .ok_or_else(|| DockerError::not_served("docker import; build FROM scratch with ADD"))?;
     let login = in_header::<Login>(&headers, "x-registry-auth").and_then(Login::complete);
     let client = daemon.client().await?;
     let before = client.list_images(Some(&tag)).await?.pop();
@@ -89,7 +89,7 @@ pub async fn pull(daemon: &Daemon, query: &Query, headers: HeaderMap) -> Reply {
                 "cannot pull {}, repository does not exist or lacks that tag: {error}",
                 familiar(&tag)
             );
-            return Err(Fault::new(StatusCode::NOT_FOUND, message));
+            return Err(DockerError::new(StatusCode::NOT_FOUND, message));
         }
         (Err(error), _) => return Err(error.into()),
     };
@@ -121,14 +121,15 @@ pub async fn save(daemon: &Daemon, wanted: Vec<&str>) -> Reply {
         names.push(canonical(wanted).ok().filter(|tag| image.tags.contains(tag)).unwrap_or(image.0.snapshot));
     }
     let (first, more) =
-        names.split_first().ok_or_else(|| Fault::invalid("the parameter names is missing"))?;
+        names.split_first().ok_or_else(|| DockerError::invalid("the parameter names is missing"))?;
     transfer::receive(daemon.own_client().await?.export_snapshot(first, more)?, ()).await
 }
 
 /// An image of the operator's gets a copy of the user's first, which shares all of its files.
 pub async fn tag(daemon: &Daemon, name: &str, query: &Query) -> Reply {
-    let (image, client) = (image::find(daemon, name).await?, daemon.client().await?);
-    let tag = tag_in(query, "repo")?.ok_or_else(|| Fault::invalid("the parameter repo is missing"))?;
+    let image = image::find(daemon, name).await?;
+    let client = daemon.client().await?;
+    let tag = tag_in(query, "repo")?.ok_or_else(|| DockerError::invalid("the parameter repo is missing"))?;
     let own = if image.shared { image.id().replace("sha256:", "") } else { image.snapshot.clone() };
     if client.list_snapshots(Some(&own)).await?.is_empty() {
         client
@@ -143,8 +144,10 @@ pub async fn tag(daemon: &Daemon, name: &str, query: &Query) -> Reply {
 }
 
 pub async fn remove(account: &Account, name: &str, query: &Query) -> Reply {
-    let (image, client) = (image::find(&account.daemon, name).await?, account.daemon.client().await?);
-    let conflict = |why: &str| Err(Fault::conflict(format_args!("conflict: unable to remove {name}: {why}")));
+    let image = image::find(&account.daemon, name).await?;
+    let client = account.daemon.client().await?;
+    let conflict =
+        |why: &str| Err(DockerError::conflict(format_args!("conflict: unable to remove {name}: {why}")));
     let named = canonical(name).ok().filter(|tag| image.tags.contains(tag));
     let user = account.containers().into_iter().find(|container| container.record.image_id == image.id());
     let untagged = |tag: &String| json!({ "Untagged": familiar(tag) });
@@ -166,7 +169,7 @@ pub async fn remove(account: &Account, name: &str, query: &Query) -> Reply {
 }
 
 /// Removes the build steps that no image has: those `of` one that is gone, or else all. While a build runs, they stay.
-pub async fn remove_unused_steps(account: &Account, of: Option<&Image>) -> Result<Vec<String>, Fault> {
+pub async fn remove_unused_steps(account: &Account, of: Option<&Image>) -> Result<Vec<String>, DockerError> {
     let steps = |image: &Image| {
         Vec::from_iter(
             image.notes.get(STEPS_NOTE).into_iter().flat_map(|names| names.split(' ')).map(String::from),
@@ -176,7 +179,8 @@ pub async fn remove_unused_steps(account: &Account, of: Option<&Image>) -> Resul
     let alone =
         account.building.try_write().ok().filter(|_| wanted.as_ref().is_none_or(|steps| !steps.is_empty()));
     let Some(_alone) = alone else { return Ok(Vec::new()) };
-    let (all, client) = (image::all(&account.daemon).await?, account.daemon.client().await?);
+    let all = image::all(&account.daemon).await?;
+    let client = account.daemon.client().await?;
     let used: HashSet<_> = all.iter().flat_map(steps).collect();
     let mut names =
         Vec::from_iter(all.iter().filter(|image| image.is_build_step()).map(|image| image.snapshot.clone()));
@@ -192,7 +196,8 @@ pub async fn prune(account: &Account, query: &Query) -> Reply {
     let only_dangling = filters.any("dangling", is_true);
     let used: HashSet<_> =
         account.containers().iter().map(|container| container.record.image_id.clone()).collect();
-    let (client, mut deleted) = (account.daemon.client().await?, Vec::new());
+    let client = account.daemon.client().await?;
+    let mut deleted = Vec::new();
     for image in image::all(&account.daemon).await? {
         let is_unused =
             !image.shared && !used.contains(&image.id()) && (image.tags.is_empty() || !only_dangling);

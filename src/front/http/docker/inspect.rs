@@ -45,7 +45,8 @@ fn joined(record: &Record) -> Map<String, Value> {
 }
 
 pub fn in_full(container: &Container) -> Value {
-    let (record, state) = (&container.record, container.now());
+    let record = &container.record;
+    let state = container.now();
     let argv = record.config.argv();
     let mut ports: Map<_, _> = record
         .config
@@ -63,7 +64,8 @@ pub fn in_full(container: &Container) -> Value {
             outer.map(|(_, outer)| json!({ "HostIp": "127.0.0.1", "HostPort": outer.to_string() })).collect(),
         );
     }
-    let (mut config, mut host_config) = (json!(record.config), record.host_config.clone());
+    let mut config = json!(record.config);
+    let mut host_config = record.host_config.clone();
     config["Hostname"] = HOSTNAME.into();
     host_config.insert("NetworkMode".into(), network_mode(record));
     // The Python SDK reads a container's output only if its log driver is one that it knows.
@@ -107,7 +109,7 @@ fn in_words(state: &State) -> String {
         .health
         .as_ref()
         .and_then(|health| health["Status"].as_str())
-        .map(|status| format!(" ({status})"));
+        .map(|status| format!(" ({}{status})", if status == "starting" { "health: " } else { "" }));
     match state.phase {
         Phase::Created => "Created".into(),
         Phase::Running => format!("Up {}{}", since(state.started_ms), health.unwrap_or_default()),
@@ -119,7 +121,8 @@ fn in_words(state: &State) -> String {
 }
 
 pub fn in_short(container: &Container) -> Value {
-    let (record, state) = (&container.record, container.now());
+    let record = &container.record;
+    let state = container.now();
     let port = |(inner, outer): &(u16, u16)| json!({ "IP": "127.0.0.1", "PrivatePort": inner, "PublicPort": outer, "Type": "tcp" });
     json!({
         "Id": record.id,

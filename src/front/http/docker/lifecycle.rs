@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use tokio::sync::OwnedMutexGuard;
 
 use super::container::{Container, exit_code, terminal_size};
-use super::fault::Fault;
+use super::error::DockerError;
 use super::health;
 use super::ports::Listeners;
 use super::record::{Phase, State};
@@ -40,7 +40,7 @@ impl Container {
     }
 
     /// Gives it a jail, unless it has one.
-    async fn wake(&self) -> Result<(), Fault> {
+    async fn wake(&self) -> Result<(), DockerError> {
         let is_fresh =
             self.phase() == Phase::Created && now_ms() < self.record.created_ms + self.idle_ms() / 4;
         if is_fresh {
@@ -56,7 +56,7 @@ impl Container {
         match self.daemon.with_room(resume).await {
             Err(error) if error.code() == Some(ErrorCode::NotFound) => {
                 self.forget();
-                Err(Fault::missing("container", &self.record.id))
+                Err(DockerError::missing("container", &self.record.id))
             }
             resumed => Ok(resumed.map(drop)?),
         }
@@ -76,7 +76,7 @@ impl Container {
         self.log.end_following();
     }
 
-    pub async fn reach_files(self: &Arc<Self>) -> Result<Awake, Fault> {
+    pub async fn reach_files(self: &Arc<Self>) -> Result<Awake, DockerError> {
         let turn = self.turn.clone().lock_owned().await;
         match self.phase() {
             Phase::Running | Phase::Paused => self.require_running().map(|()| Awake(None)),
@@ -87,13 +87,13 @@ impl Container {
     }
 
     /// Says whether it was stopped before.
-    pub async fn start(self: &Arc<Self>) -> Result<bool, Fault> {
+    pub async fn start(self: &Arc<Self>) -> Result<bool, DockerError> {
         let mut is_restarting = self.turn.lock().await;
         *is_restarting = false;
         match self.phase() {
             Phase::Running => return Ok(false),
             Phase::Paused => {
-                return Err(Fault::conflict("cannot start a paused container, try unpause instead"));
+                return Err(DockerError::conflict("cannot start a paused container, try unpause instead"));
             }
             _ => {}
         }
@@ -110,7 +110,7 @@ impl Container {
         started.map(|()| true)
     }
 
-    async fn launch(self: &Arc<Self>) -> Result<(), Fault> {
+    async fn launch(self: &Arc<Self>) -> Result<(), DockerError> {
         let config = &self.record.config;
         self.wake().await?;
         let listeners = Listeners::bind(&self.record.ports, self.daemon.uid)?;
@@ -128,18 +128,20 @@ impl Container {
         let started = client.start_process(&self.session, &options).await?;
         let process = client.process(&self.session, started.process);
         if started.not_executed {
-            let code = exit_code(&process.wait(None).await?).map_err(Fault::internal)?;
+            let code = exit_code(&process.wait(None).await?).map_err(DockerError::internal)?;
             self.state.send_modify(|state| state.exit_code = code);
             // Docker's command finds its exit code in these words.
             let why = if code == 127 { "executable file not found in $PATH" } else { "permission denied" };
-            return Err(Fault::invalid(format_args!(
+            return Err(DockerError::invalid(format_args!(
                 "unable to start container process: exec: {:?}: {why}",
                 started.argv[0]
             )));
         }
         self.state.send_modify(|state| {
             let State { name, ends, .. } = std::mem::take(state);
-            let (process, pid, ports) = (started.process, started.pid, listeners.ports());
+            let process = started.process;
+            let pid = started.pid;
+            let ports = listeners.ports();
             *state = State {
                 name,
                 ends,
@@ -191,7 +193,7 @@ impl Container {
             Error::Reply(reply) if reply.code == ErrorCode::InvalidRequest => {
                 format!("it was idle for {} s, or its jail has failed", self.daemon.settings.idle.as_secs())
             }
-            other => Fault::from(other).message,
+            other => DockerError::from(other).message,
         });
         self.end(ended).await;
     }
@@ -215,7 +217,8 @@ impl Container {
 
     /// The daemon puts the session away at the end of its lifetime, so that needs no gateway.
     async fn keep_alive<T>(&self) -> T {
-        let (period, mut cpu_ms) = (self.daemon.settings.idle / 4, 0);
+        let period = self.daemon.settings.idle / 4;
+        let mut cpu_ms = 0;
         loop {
             tokio::time::sleep(period).await;
             let Ok(client) = self.daemon.client().await else { continue };
@@ -258,12 +261,12 @@ impl Container {
         }
     }
 
-    pub async fn signal(&self, signal: i32) -> Result<(), Fault> {
+    pub async fn signal(&self, signal: i32) -> Result<(), DockerError> {
         if self.phase() == Phase::Paused {
             self.set_paused(false).await?;
         }
         self.require_running()?;
-        match self.main_process().await?.signal(signal).await {
+        match self.main_process().await?.signal_alone(signal).await {
             // It has ended meanwhile.
             Err(error) if error.code().is_some_and(|code| code != ErrorCode::Internal) => Ok(()),
             sent => Ok(sent?),
@@ -271,7 +274,7 @@ impl Container {
     }
 
     /// Sends `signal`, and SIGKILL if the container is still there after `patience`. Says whether it was running.
-    pub async fn stop(&self, signal: i32, patience: Duration) -> Result<bool, Fault> {
+    pub async fn stop(&self, signal: i32, patience: Duration) -> Result<bool, DockerError> {
         let before = self.now();
         for (signal, patience) in [(signal, patience), (libc::SIGKILL, Duration::MAX)] {
             match self.signal(signal).await {
@@ -290,26 +293,30 @@ impl Container {
         Ok(before.is_up())
     }
 
-    pub async fn set_paused(&self, is_paused: bool) -> Result<(), Fault> {
-        let (_turn, client) = (self.turn.lock().await, self.daemon.client().await?);
+    pub async fn set_paused(&self, is_paused: bool) -> Result<(), DockerError> {
+        let _turn = self.turn.lock().await;
+        let client = self.daemon.client().await?;
         match (self.phase(), is_paused) {
             (Phase::Running, true) => _ = client.pause_session(&self.session, PutAway::Never).await?,
             (Phase::Paused, false) => _ = client.resume_session(&self.session, Some(self.idle_ms())).await?,
             (_, true) => return self.require_running(),
             (_, false) => {
-                return Err(Fault::conflict(format_args!("container {} is not paused", self.record.id)));
+                return Err(DockerError::conflict(format_args!(
+                    "container {} is not paused",
+                    self.record.id
+                )));
             }
         }
         self.state.send_modify(|state| state.phase = if is_paused { Phase::Paused } else { Phase::Running });
         Ok(self.save().await?)
     }
 
-    pub async fn remove(&self, force: bool) -> Result<(), Fault> {
+    pub async fn remove(&self, force: bool) -> Result<(), DockerError> {
         let _turn = self.turn.lock().await;
         let state = self.now();
         if state.is_up() && !force {
             let advice = "stop the container before removing or force remove";
-            return Err(Fault::conflict(format_args!(
+            return Err(DockerError::conflict(format_args!(
                 "cannot remove container \"/{}\": container is running: {advice}",
                 state.name
             )));
@@ -317,7 +324,7 @@ impl Container {
         self.close().await
     }
 
-    async fn close(&self) -> Result<(), Fault> {
+    async fn close(&self) -> Result<(), DockerError> {
         match self.daemon.client().await?.close_session(&self.session).await {
             Err(error) if error.code() != Some(ErrorCode::NotFound) => return Err(error.into()),
             _ => self.daemon.room_made.notify_one(),

@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use serde_json::{Map, Value, json};
 
 use super::account::Account;
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::query::{self, Query, created, read_json, status};
 use super::record::Network;
 use crate::front::images::hash::hash;
@@ -25,15 +25,15 @@ fn all(account: &Account) -> Vec<Network> {
 }
 
 /// By its name, or the start of its id.
-pub fn find(account: &Account, wanted: &str) -> Result<Network, Fault> {
+pub fn find(account: &Account, wanted: &str) -> Result<Network, DockerError> {
     let all = all(account);
     let found = all
         .iter()
         .find(|each| each.name == wanted)
         .or_else(|| all.iter().find(|each| id_of(&each.name).starts_with(wanted)));
-    found
-        .cloned()
-        .ok_or_else(|| Fault::new(StatusCode::NOT_FOUND, format_args!("network {wanted:.300} not found")))
+    found.cloned().ok_or_else(|| {
+        DockerError::new(StatusCode::NOT_FOUND, format_args!("network {wanted:.300} not found"))
+    })
 }
 
 /// Its running containers, by id.
@@ -66,19 +66,20 @@ pub fn list(account: &Account, query: &Query) -> Reply {
 
 pub async fn create(account: &Account, body: Body) -> Reply {
     let given: Value = read_json(body).await?;
-    let network: Network = serde_json::from_value(given.clone()).map_err(Fault::invalid)?;
-    let (name, mut networks) = (network.name.clone(), lock(&account.networks));
+    let network: Network = serde_json::from_value(given.clone()).map_err(DockerError::invalid)?;
+    let name = network.name.clone();
+    let mut networks = lock(&account.networks);
     if given["Driver"].as_str().is_some_and(|driver| !["", "bridge", "default"].contains(&driver)) {
-        return Err(Fault::invalid("nscell has only the network driver bridge"));
+        return Err(DockerError::invalid("nscell has only the network driver bridge"));
     } else if name.is_empty()
         || json!(network).to_string().len() > MAX_BYTES
         || networks.len() >= MAX_NETWORKS
     {
-        return Err(Fault::invalid(format_args!(
+        return Err(DockerError::invalid(format_args!(
             "a user may have {MAX_NETWORKS} networks, each with a name and up to 16 KiB of labels"
         )));
     } else if networks.contains_key(&name) || ["bridge", "default", "host", "none"].contains(&name.as_str()) {
-        return Err(Fault::conflict(format_args!("network with name {name} already exists")));
+        return Err(DockerError::conflict(format_args!("network with name {name} already exists")));
     }
     networks.insert(name.clone(), network);
     let has_addresses = given["IPAM"]["Config"].as_array().is_some_and(|blocks| !blocks.is_empty());
@@ -90,7 +91,7 @@ pub async fn create(account: &Account, body: Body) -> Reply {
 pub fn remove(account: &Account, wanted: &str) -> Reply {
     let network = find(account, wanted)?;
     if !members(account, &network).is_empty() || lock(&account.networks).remove(&network.name).is_none() {
-        return Err(Fault::new(
+        return Err(DockerError::new(
             StatusCode::FORBIDDEN,
             format_args!("network {} has active endpoints, or is built in", network.name),
         ));

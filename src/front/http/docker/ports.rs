@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::container::Container;
-use super::fault::Fault;
+use super::error::DockerError;
 use crate::front::http::local_users::peer;
 use crate::front::http::server::listen;
 
@@ -24,17 +24,17 @@ const FIRST_USERS_PORT: u16 = 1024;
 pub struct Listeners(Vec<(u16, TcpListener)>);
 
 impl Listeners {
-    pub fn bind(ports: &[(u16, u16)], uid: u32) -> Result<Self, Fault> {
+    pub fn bind(ports: &[(u16, u16)], uid: u32) -> Result<Self, DockerError> {
         let bind = |&(inner, outer): &(u16, u16)| {
             if (1..FIRST_USERS_PORT).contains(&outer) && uid != 0 {
-                return Err(Fault::invalid(format_args!("only root may publish the port {outer}")));
+                return Err(DockerError::invalid(format_args!("only root may publish the port {outer}")));
             }
             let failed = |error: std::io::Error| match error.kind() {
                 // Clients know these words, and try another port.
-                std::io::ErrorKind::AddrInUse => Fault::internal(format_args!(
+                std::io::ErrorKind::AddrInUse => DockerError::internal(format_args!(
                     "Bind for 127.0.0.1:{outer} failed: port is already allocated"
                 )),
-                _ => Fault::internal(format_args!("cannot listen on 127.0.0.1:{outer}: {error}")),
+                _ => DockerError::internal(format_args!("cannot listen on 127.0.0.1:{outer}: {error}")),
             };
             Ok((inner, listen((Ipv4Addr::LOCALHOST, outer).into()).map_err(failed)?))
         };

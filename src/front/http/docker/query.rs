@@ -10,7 +10,7 @@ use futures_util::Stream;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 
 const MAX_JSON_BYTES: usize = 8 << 20;
 
@@ -20,8 +20,8 @@ pub struct Query(Vec<(String, String)>);
 pub struct Filters(BTreeMap<String, Vec<String>>);
 
 impl Query {
-    pub fn of(uri: &Uri) -> Result<Self, Fault> {
-        axum::extract::Query::try_from_uri(uri).map(|query| Self(query.0)).map_err(Fault::invalid)
+    pub fn of(uri: &Uri) -> Result<Self, DockerError> {
+        axum::extract::Query::try_from_uri(uri).map(|query| Self(query.0)).map_err(DockerError::invalid)
     }
 
     /// An empty value counts as absent.
@@ -42,16 +42,16 @@ impl Query {
     }
 
     /// A number, or JSON.
-    pub fn parsed<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
-        let wrong = |error| Fault::invalid(format_args!("the parameter {name} is malformed: {error}"));
+    pub fn parsed<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, DockerError> {
+        let wrong = |error| DockerError::invalid(format_args!("the parameter {name} is malformed: {error}"));
         self.get(name).map_or(Ok(None), |text| serde_json::from_str(text).map_err(wrong))
     }
 
     /// A kind that is not `known` is refused, since the answer would be wrong without it.
-    pub fn filters(&self, known: &[&str]) -> Result<Filters, Fault> {
+    pub fn filters(&self, known: &[&str]) -> Result<Filters, DockerError> {
         let given: BTreeMap<String, Value> = self.parsed("filters")?.unwrap_or_default();
         if let Some(kind) = given.keys().find(|kind| !known.contains(&kind.as_str())) {
-            return Err(Fault::invalid(format_args!(
+            return Err(DockerError::invalid(format_args!(
                 "invalid filter '{kind:.64}'; nscell has {}",
                 known.join(", ")
             )));
@@ -86,12 +86,12 @@ impl Filters {
 }
 
 /// No body, and `null`, count as `{}`.
-pub async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, Fault> {
-    let too_large = |_| Fault::new(StatusCode::PAYLOAD_TOO_LARGE, "a JSON body may have 8 MiB");
+pub async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, DockerError> {
+    let too_large = |_| DockerError::new(StatusCode::PAYLOAD_TOO_LARGE, "a JSON body may have 8 MiB");
     let bytes = axum::body::to_bytes(body, MAX_JSON_BYTES).await.map_err(too_large)?;
     let text = if matches!(bytes.trim_ascii(), b"" | b"null") { b"{}" } else { &bytes[..] };
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text))
-        .map_err(|error| Fault::invalid(format_args!("the body is malformed: {error:.300}")))
+        .map_err(|error| DockerError::invalid(format_args!("the body is malformed: {error:.300}")))
 }
 
 pub fn json(value: impl Into<Value>) -> Reply {
@@ -109,7 +109,7 @@ pub fn status(status: StatusCode) -> Reply {
 /// The status and the headers go out at once. An error ends the connection, so that a part never passes for the whole.
 pub fn streamed(
     kind: &'static str,
-    pieces: impl Stream<Item = Result<Vec<u8>, Fault>> + Send + 'static,
+    pieces: impl Stream<Item = Result<Vec<u8>, DockerError>> + Send + 'static,
 ) -> Reply {
     let pieces = futures_util::TryStreamExt::map_err(pieces, |fault| fault.message);
     Ok(([(header::CONTENT_TYPE, kind)], Body::from_stream(pieces)).into_response())

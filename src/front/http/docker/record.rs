@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+use super::error::DockerError;
+use super::host_config::HostConfig;
 use crate::config::image::{ImageConfig, or_default};
 use crate::protocol::{Mount, SessionInfo};
 
@@ -113,6 +115,13 @@ impl State {
 }
 
 impl Record {
+    /// The folders that stand in for volumes without a name, and for `--tmpfs`.
+    pub fn volumes(&self) -> Result<Vec<String>, DockerError> {
+        let (_, mut folders) = HostConfig::read(&self.host_config)?.mounts()?;
+        folders.extend(self.config.program.settings.volumes.keys().cloned());
+        Ok(folders)
+    }
+
     /// Absent unless the session is a container.
     pub fn of(session: &SessionInfo) -> Option<(Self, State)> {
         let record: Self = serde_json::from_str(session.notes.get(RECORD_NOTE)?).ok()?;

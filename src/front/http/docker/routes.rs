@@ -9,14 +9,15 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::account::Account;
+use super::error::{DockerError, Reply};
 use super::exec::Exec;
-use super::fault::{Fault, Reply};
 use super::query::{self, Query, created};
 use super::{attach, build, containers, copy, create, image, images, inspect, networks, system};
 use crate::sys::lock::lock;
 
 pub async fn route(account: Arc<Account>, request: Request) -> Reply {
-    let (method, query) = (request.method().clone(), Query::of(request.uri())?);
+    let method = request.method().clone();
+    let query = Query::of(request.uri())?;
     let path = percent_decode_str(request.uri().path()).decode_utf8_lossy().into_owned();
     let mut parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
     if parts.first().is_some_and(|first| first.starts_with("v1.")) {
@@ -48,17 +49,19 @@ pub async fn route(account: Arc<Account>, request: Request) -> Reply {
                 }
                 ("POST", [action]) => containers::change(account, container, action, query).await,
                 ("DELETE", []) => containers::change(account, container, "remove", query).await,
-                _ => Err(Fault::not_served(format_args!("{method} {path:.300}"))),
+                _ => Err(DockerError::not_served(format_args!("{method} {path:.300}"))),
             }
         }
         (method, ["exec", id, action]) => {
-            let exec =
-                lock(&account.execs).get(*id).cloned().ok_or_else(|| Fault::missing("exec instance", id))?;
+            let exec = lock(&account.execs)
+                .get(*id)
+                .cloned()
+                .ok_or_else(|| DockerError::missing("exec instance", id))?;
             match (method, *action) {
                 ("POST", "start") => exec.start(request).await,
                 ("POST", "resize") => exec.resize(&query).await,
                 ("GET", "json") => exec.inspect(),
-                _ => Err(Fault::not_served(format_args!("{method} {path:.300}"))),
+                _ => Err(DockerError::not_served(format_args!("{method} {path:.300}"))),
             }
         }
 
@@ -84,7 +87,7 @@ pub async fn route(account: Arc<Account>, request: Request) -> Reply {
             json!({ "CachesDeleted": images::remove_unused_steps(&account, None).await?, "SpaceReclaimed": 0 }),
         ),
         ("POST", ["commit"]) => build::commit(account, query, request.into_body()).await,
-        ("POST", ["grpc" | "session"]) => Err(Fault::not_served(build::NO_BUILDKIT)),
+        ("POST", ["grpc" | "session"]) => Err(DockerError::not_served(build::NO_BUILDKIT)),
 
         ("GET", ["networks"]) => networks::list(&account, &query),
         ("GET", ["networks", name]) => {
@@ -93,13 +96,13 @@ pub async fn route(account: Arc<Account>, request: Request) -> Reply {
         ("POST", ["networks", "create"]) => networks::create(&account, request.into_body()).await,
         ("DELETE", ["networks", name]) => networks::remove(&account, name),
         (_, ["swarm" | "nodes" | "services", ..]) => {
-            Err(Fault::new(StatusCode::SERVICE_UNAVAILABLE, "This node is not part of a swarm"))
+            Err(DockerError::new(StatusCode::SERVICE_UNAVAILABLE, "This node is not part of a swarm"))
         }
         ("GET", ["volumes"]) => query::json(json!({ "Volumes": [], "Warnings": [] })),
         // `docker inspect` tries each kind of object in turn, until one gives another answer than this.
         ("GET", [kind @ ("volumes" | "plugins"), name, ..]) => {
-            Err(Fault::missing(kind.trim_end_matches('s'), name))
+            Err(DockerError::missing(kind.trim_end_matches('s'), name))
         }
-        _ => Err(Fault::not_served(format_args!("{method} {path:.300}"))),
+        _ => Err(DockerError::not_served(format_args!("{method} {path:.300}"))),
     }
 }

@@ -22,7 +22,7 @@ use tokio::sync::{Mutex, Semaphore};
 
 use super::account::Account;
 use super::daemon::{Daemon, Settings};
-use super::fault::Fault;
+use super::error::DockerError;
 use super::hijack::Socket;
 use super::routes::route;
 use super::system::API_VERSION;
@@ -96,12 +96,13 @@ impl Drop for Server {
 
 impl Users {
     /// The gateway's own user is itself to the daemon, and for any other it acts.
-    async fn account(&self, uid: u32) -> Result<Arc<Account>, Fault> {
+    async fn account(&self, uid: u32) -> Result<Arc<Account>, DockerError> {
         let mut accounts = self.accounts.lock().await;
         if let Some(known) = accounts.get(&uid) {
             return Ok(known.clone());
         }
-        let (socket, is_own) = (self.settings.socket.clone(), uid == geteuid().as_raw());
+        let socket = self.settings.socket.clone();
+        let is_own = uid == geteuid().as_raw();
         let endpoint = if is_own {
             Endpoint::Socket(socket.clone())
         } else {
@@ -113,7 +114,7 @@ impl Users {
                 == Client::connect(socket).await?.quick_info().await?.tenant
         {
             let message = "this gateway serves only its own user, since the daemon does not let it act for others; see server.gateway_user";
-            return Err(Fault::new(StatusCode::FORBIDDEN, message));
+            return Err(DockerError::new(StatusCode::FORBIDDEN, message));
         }
         let account = Arc::new(Account::load(daemon).await?);
         Ok(accounts.entry(uid).or_insert(account).clone())
@@ -121,7 +122,8 @@ impl Users {
 }
 
 async fn converse(users: Arc<Users>, stream: UnixStream) -> Result<()> {
-    let (uid, socket) = (stream.peer_cred()?.uid(), Socket(stream.as_fd().try_clone_to_owned()?.into()));
+    let uid = stream.peer_cred()?.uid();
+    let socket = Socket(stream.as_fd().try_clone_to_owned()?.into());
     let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(socket.clone());
         let users = users.clone();

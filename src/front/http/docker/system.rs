@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::account::Account;
-use super::fault::Reply;
+use super::error::Reply;
 use super::image;
 use super::query;
 use super::record::Phase;
@@ -29,7 +29,8 @@ pub fn version() -> Reply {
 }
 
 pub async fn info(account: &Account) -> Reply {
-    let (daemon, containers) = (account.daemon.connected().await?.info, account.containers());
+    let daemon = account.daemon.connected().await?.info;
+    let containers = account.containers();
     let count = |phase| containers.iter().filter(|container| container.phase() == phase).count();
     query::json(json!({
         "Name": "nscell",

@@ -4,15 +4,16 @@ use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 
-use super::fault::{Fault, Reply};
+use super::error::{DockerError, Reply};
 use super::query::streamed;
 use crate::client::{Download, Upload};
 
-pub async fn send<T: DeserializeOwned>(body: Body, mut upload: Upload<T>) -> Result<T, Fault> {
-    let (mut chunks, mut is_taken) = (body.into_data_stream(), true);
+pub async fn send<T: DeserializeOwned>(body: Body, mut upload: Upload<T>) -> Result<T, DockerError> {
+    let mut chunks = body.into_data_stream();
+    let mut is_taken = true;
     // A client that is still sending would see a reset in place of the answer, so all of it is read.
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| Fault::invalid(format_args!("unreadable body: {error}")))?;
+        let chunk = chunk.map_err(|error| DockerError::invalid(format_args!("unreadable body: {error}")))?;
         is_taken = is_taken && upload.write(&chunk).await?;
     }
     Ok(upload.finish().await?)

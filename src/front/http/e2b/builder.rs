@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::copy::Copy;
 use super::create::{limits, variables};
 use super::creation::Creates;
-use super::fault::Fault;
+use super::error::E2bError;
 use super::programs::{Shell, as_root, command};
 use super::sandbox::{ROOT, Setup, USER};
 use super::templates::{Base, Build, USUAL_TEMPLATES};
@@ -66,9 +66,9 @@ struct Step {
 }
 
 impl Recipe {
-    pub fn take_archives(&mut self, uploads: &Uploads) -> Result<(), Fault> {
+    pub fn take_archives(&mut self, uploads: &Uploads) -> Result<(), E2bError> {
         for Step { files_hash, archive, .. } in &mut self.steps {
-            let lacking = || Fault::invalid("the files of a step have not been uploaded");
+            let lacking = || E2bError::invalid("the files of a step have not been uploaded");
             *archive = files_hash.as_deref().map(|hash| uploads.get(hash).ok_or_else(lacking)).transpose()?;
         }
         Ok(())
@@ -105,12 +105,12 @@ pub struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    pub async fn build(&mut self, mut build: Build, tags: &[String], recipe: Recipe) -> Result<(), Fault> {
+    pub async fn build(&mut self, mut build: Build, tags: &[String], recipe: Recipe) -> Result<(), E2bError> {
         self.step = "base".into();
-        let client = self.gateway.for_errands().await?;
+        let client = self.gateway.for_operations().await?;
         let session = self.open(&client, &mut build.setup, &recipe).await?;
         let shell = Shell { client: &client, id: session.id() };
-        let too_long = || Fault::new(StatusCode::GATEWAY_TIMEOUT, "the steps took more than an hour");
+        let too_long = || E2bError::new(StatusCode::GATEWAY_TIMEOUT, "the steps took more than an hour");
         tokio::time::timeout(PATIENCE, self.take_steps(shell, &mut build.setup, &recipe.steps))
             .await
             .map_err(|_| too_long())??;
@@ -135,7 +135,7 @@ impl Builder<'_> {
         Ok(())
     }
 
-    async fn open(&self, client: &Client, setup: &mut Setup, recipe: &Recipe) -> Result<Session, Fault> {
+    async fn open(&self, client: &Client, setup: &mut Setup, recipe: &Recipe) -> Result<Session, E2bError> {
         let info = client.quick_info().await?;
         let mut options = SessionOptions {
             system: true,
@@ -166,7 +166,7 @@ impl Builder<'_> {
                     Ok(pulled) => {
                         options.environment = Some(pulled.clone());
                         let opened = open(&options).await;
-                        return client.remove_snapshot(&pulled).await.map_err(Fault::from).and(opened);
+                        return client.remove_snapshot(&pulled).await.map_err(E2bError::from).and(opened);
                     }
                     Err(fault) if fault.status == StatusCode::FORBIDDEN && image == USUAL_IMAGE => {
                         USUAL_TEMPLATES[0]
@@ -187,27 +187,32 @@ impl Builder<'_> {
     }
 
     /// Returns the name of a snapshot.
-    async fn pull(&self, client: &Client, image: &str, login: Option<&Login>) -> Result<String, Fault> {
+    async fn pull(&self, client: &Client, image: &str, login: Option<&Login>) -> Result<String, E2bError> {
         let login = login.map(|login| {
             login
                 .username
                 .as_deref()
                 .zip(login.password.as_deref())
-                .ok_or_else(|| Fault::not_served("this kind of login; give a user and a password"))
+                .ok_or_else(|| E2bError::not_served("this kind of login; give a user and a password"))
         });
         let login = login.transpose()?;
         let name = format!("base-{:.16}", random().map_err(ErrorReply::internal)?);
         Ok(client.pull_snapshot(image, Some(&name), login).await?.snapshot)
     }
 
-    async fn take_steps(&mut self, shell: Shell<'_>, setup: &mut Setup, steps: &[Step]) -> Result<(), Fault> {
+    async fn take_steps(
+        &mut self,
+        shell: Shell<'_>,
+        setup: &mut Setup,
+        steps: &[Step],
+    ) -> Result<(), E2bError> {
         shell.add_user(USER).await?;
         for (step, number) in steps.iter().zip(1..) {
             self.step = format!("{number}");
             let shown = format!("{} {}", step.kind, step.args.join(" "));
             self.log.add(format_args!("[{number}/{}] {shown}", steps.len()));
             let taken = self.take_step(shell, setup, step).await;
-            taken.map_err(|fault| Fault {
+            taken.map_err(|fault| E2bError {
                 message: format!("{:.400} failed: {}", shown.trim_end(), fault.message),
                 ..fault
             })?;
@@ -215,9 +220,9 @@ impl Builder<'_> {
         Ok(())
     }
 
-    async fn take_step(&self, shell: Shell<'_>, setup: &mut Setup, step: &Step) -> Result<(), Fault> {
+    async fn take_step(&self, shell: Shell<'_>, setup: &mut Setup, step: &Step) -> Result<(), E2bError> {
         let given = |index: usize| step.args.get(index).map(String::as_str).filter(|word| !word.is_empty());
-        let needed = |index| given(index).ok_or_else(|| Fault::invalid("it lacks an argument"));
+        let needed = |index| given(index).ok_or_else(|| E2bError::invalid("it lacks an argument"));
         match step.kind.to_ascii_uppercase().as_str() {
             "RUN" => {
                 let mut line = Vec::new();
@@ -234,10 +239,11 @@ impl Builder<'_> {
                 ran?
             }
             "COPY" | "ADD" => {
-                let mode =
-                    given(3).map(|text| u32::from_str_radix(text, 8).map_err(Fault::invalid)).transpose()?;
+                let mode = given(3)
+                    .map(|text| u32::from_str_radix(text, 8).map_err(E2bError::invalid))
+                    .transpose()?;
                 let copy = Copy {
-                    archive: step.archive.clone().ok_or_else(|| Fault::invalid("it has no files"))?,
+                    archive: step.archive.clone().ok_or_else(|| E2bError::invalid("it has no files"))?,
                     source: needed(0)?.into(),
                     destination: setup.absolute(setup.user(), needed(1)?),
                     is_into_folder: matches!(needed(1)?.rsplit('/').next(), Some("" | "." | "..")),
@@ -259,7 +265,7 @@ impl Builder<'_> {
                 let known: BTreeMap<String, String> = own.chain(setup.env.clone()).collect();
                 for pair in step.args.chunks_exact(2) {
                     let value = expand_text(&pair[1], &known)
-                        .map_err(|error| Fault::invalid(format_args!("{error:#}")))?;
+                        .map_err(|error| E2bError::invalid(format_args!("{error:#}")))?;
                     setup.env.insert(pair[0].clone(), value);
                 }
             }
@@ -273,7 +279,7 @@ impl Builder<'_> {
                 shell.add_user(needed(0)?).await?;
                 setup.user = Some(needed(0)?.into());
             }
-            _ => return Err(Fault::not_served("this kind of step")),
+            _ => return Err(E2bError::not_served("this kind of step")),
         }
         Ok(())
     }

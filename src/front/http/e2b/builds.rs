@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::builder::{Builder, Log, Recipe};
 use super::control::MAX_BODY_BYTES;
 use super::creation::Creates;
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Setup, date, query, read_json};
 use super::templates::{Build, new_build_id, read_names};
 use super::uploads::Uploads;
@@ -66,10 +66,10 @@ struct Page {
 type Known = Extension<Arc<Builds>>;
 
 impl Builds {
-    fn find(&self, id: &str) -> Result<Arc<Job>, Fault> {
+    fn find(&self, id: &str) -> Result<Arc<Job>, E2bError> {
         let found = lock(&self.0).iter().find(|job| job.build.id == id).cloned();
         found.ok_or_else(|| {
-            Fault::not_found("no such build; none outlives the gateway, though its template does")
+            E2bError::not_found("no such build; none outlives the gateway, though its template does")
         })
     }
 }
@@ -78,7 +78,7 @@ pub async fn register(
     State(gateway): Shared,
     Extension(builds): Known,
     request: Request,
-) -> Result<(StatusCode, Json<Value>), Fault> {
+) -> Result<(StatusCode, Json<Value>), E2bError> {
     let (wanted, _share): (Wanted, _) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     let (template, tags) =
         read_names(&wanted.name.or(wanted.alias).unwrap_or_default(), wanted.tags.unwrap_or_default())?;
@@ -109,18 +109,18 @@ pub async fn start(
     ),
     Path((_, id)): Path<(String, String)>,
     request: Request,
-) -> Result<StatusCode, Fault> {
+) -> Result<StatusCode, E2bError> {
     let ((mut recipe, share), job): ((Recipe, _), _) =
         (read_json(&gateway, request, MAX_BODY_BYTES).await?, builds.find(&id)?);
     recipe.take_archives(&uploads)?;
     let known = lock(&builds.0);
     if known.iter().filter(|job| *lock(&job.progress) == Progress::Building).count() >= MAX_UNDER_WAY {
-        return Err(Fault::new(
+        return Err(E2bError::new(
             StatusCode::TOO_MANY_REQUESTS,
             format_args!("a tenant may have {MAX_UNDER_WAY} builds under way"),
         ));
     } else if *lock(&job.progress) != Progress::Waiting {
-        return Err(Fault::new(StatusCode::CONFLICT, "that build has been started"));
+        return Err(E2bError::new(StatusCode::CONFLICT, "that build has been started"));
     }
     *lock(&job.progress) = Progress::Building;
     tokio::spawn(async move {
@@ -138,7 +138,7 @@ pub async fn status(
     Extension(builds): Known,
     Path((_, id)): Path<(String, String)>,
     uri: Uri,
-) -> Result<Json<Value>, Fault> {
+) -> Result<Json<Value>, E2bError> {
     let (job, Page { logs_offset }) = (builds.find(&id)?, query(&uri)?);
     // In this order, a build that has ended has all of its lines.
     let progress = lock(&job.progress).clone();

@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::rpc::{self, Call};
 use super::sandbox::Sandbox;
 use crate::client::Process;
@@ -113,11 +113,11 @@ pub async fn call(
         "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
             rpc::unary(&sandbox, request, |about| steer(&sandbox, &method, about)).await
         }
-        _ => rpc::refuse(Fault::not_served("this call")),
+        _ => rpc::refuse(E2bError::not_served("this call")),
     }
 }
 
-async fn start(sandbox: Arc<Sandbox>, call: Arc<Call>, wall_ms: Option<u64>) -> Result<(), Fault> {
+async fn start(sandbox: Arc<Sandbox>, call: Arc<Call>, wall_ms: Option<u64>) -> Result<(), E2bError> {
     let Start { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } = call.only().await?;
     let mut options = ProcessOptions::argv([cmd].into_iter().chain(args));
     (options.env, options.cwd) =
@@ -137,15 +137,16 @@ async fn start(sandbox: Arc<Sandbox>, call: Arc<Call>, wall_ms: Option<u64>) -> 
     follow(&process, &ProcessState { offset: 0, ..state }, &call).await
 }
 
-async fn connect(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), Fault> {
+async fn connect(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), E2bError> {
     let (process, state) = select(&sandbox, &call.only::<About>().await?.process).await?;
     follow(&process, &state, &call).await
 }
 
 /// Sends all that comes after `state`.
-async fn follow(process: &Process, state: &ProcessState, call: &Call) -> Result<(), Fault> {
+async fn follow(process: &Process, state: &ProcessState, call: &Call) -> Result<(), E2bError> {
     call.send(json!({ "event": { "start": { "pid": state.pid } } })).await;
-    let (keepalive, mut offset) = (json!({ "event": { "keepalive": {} } }), state.offset);
+    let keepalive = json!({ "event": { "keepalive": {} } });
+    let mut offset = state.offset;
     let data = |name: &str, data: &Bytes| json!({ "event": { "data": { name: data.to_base64() } } });
     loop {
         let read = call.keeping_alive(&keepalive, process.read(offset, None)).await?;
@@ -164,8 +165,8 @@ async fn follow(process: &Process, state: &ProcessState, call: &Call) -> Result<
         };
         let message = message.unwrap_or_default();
         match status {
-            None => return Err(Fault::new(StatusCode::INTERNAL_SERVER_ERROR, message)),
-            Some(Status::Timeout) => return Err(Fault::new(StatusCode::GATEWAY_TIMEOUT, message)),
+            None => return Err(E2bError::new(StatusCode::INTERNAL_SERVER_ERROR, message)),
+            Some(Status::Timeout) => return Err(E2bError::new(StatusCode::GATEWAY_TIMEOUT, message)),
             Some(_) => {}
         }
         let how = exit_code
@@ -177,7 +178,7 @@ async fn follow(process: &Process, state: &ProcessState, call: &Call) -> Result<
     }
 }
 
-async fn running(sandbox: &Sandbox) -> Result<impl Iterator<Item = (ProcessState, Note)>, Fault> {
+async fn running(sandbox: &Sandbox) -> Result<impl Iterator<Item = (ProcessState, Note)>, E2bError> {
     let all = sandbox.client.list_processes(&sandbox.id).await?.into_iter().filter(|state| state.running);
     Ok(all.filter_map(|state| serde_json::from_str(state.note.as_ref()?).ok().map(|note| (state, note))))
 }
@@ -185,18 +186,18 @@ async fn running(sandbox: &Sandbox) -> Result<impl Iterator<Item = (ProcessState
 async fn select(
     sandbox: &Sandbox,
     Selector { pid, tag }: &Selector,
-) -> Result<(Process, ProcessState), Fault> {
+) -> Result<(Process, ProcessState), E2bError> {
     let is_meant = |(state, note): &(ProcessState, Note)| {
         *pid == Some(state.pid.into()) || (tag.is_some() && *tag == note.tag)
     };
     let (state, _) = running(sandbox)
         .await?
         .find(is_meant)
-        .ok_or_else(|| Fault::not_found("no such process is running"))?;
+        .ok_or_else(|| E2bError::not_found("no such process is running"))?;
     Ok((sandbox.client.process(&sandbox.id, state.process), state))
 }
 
-async fn list(sandbox: &Sandbox) -> Result<Value, Fault> {
+async fn list(sandbox: &Sandbox) -> Result<Value, E2bError> {
     let describe = |(state, note): (ProcessState, Note)| {
         let config = json!({ "cmd": state.argv.first(), "args": state.argv.get(1..), "envs": note.envs, "cwd": note.cwd });
         json!({ "pid": state.pid, "tag": note.tag, "config": config })
@@ -204,7 +205,7 @@ async fn list(sandbox: &Sandbox) -> Result<Value, Fault> {
     Ok(json!({ "processes": running(sandbox).await?.map(describe).collect::<Vec<_>>() }))
 }
 
-async fn steer(sandbox: &Sandbox, method: &str, about: About) -> Result<Value, Fault> {
+async fn steer(sandbox: &Sandbox, method: &str, about: About) -> Result<Value, E2bError> {
     let (process, _) = select(sandbox, &about.process).await?;
     match (method, about.pty) {
         ("SendInput", _) => write(&process, about.input).await?,
@@ -216,27 +217,29 @@ async fn steer(sandbox: &Sandbox, method: &str, about: About) -> Result<Value, F
             process.signal(libc::SIGKILL).await?;
             process.wait(Some(DEATH_TIME)).await?;
         }
-        ("SendSignal", _) => return Err(Fault::invalid("signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL")),
+        ("SendSignal", _) => {
+            return Err(E2bError::invalid("signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL"));
+        }
         (_, Some(terminal)) => process.resize(terminal.into()).await?,
         (_, None) => {}
     }
     Ok(json!({}))
 }
 
-async fn write(process: &Process, input: Input) -> Result<(), Fault> {
+async fn write(process: &Process, input: Input) -> Result<(), E2bError> {
     let data = Bytes::from_base64(&input.stdin.or(input.pty).unwrap_or_default());
     for chunk in
-        data.map_err(|error| Fault::invalid(format_args!("input: {error}")))?.chunks(INPUT_CHUNK_BYTES)
+        data.map_err(|error| E2bError::invalid(format_args!("input: {error}")))?.chunks(INPUT_CHUNK_BYTES)
     {
         process.write(chunk, false).await?;
     }
     Ok(())
 }
 
-async fn stream_input(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), Fault> {
+async fn stream_input(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), E2bError> {
     let first = call.next::<Streamed>().await?.and_then(|message| message.start);
     let (process, _) =
-        select(&sandbox, &first.ok_or_else(|| Fault::invalid("the first message must be start"))?.process)
+        select(&sandbox, &first.ok_or_else(|| E2bError::invalid("the first message must be start"))?.process)
             .await?;
     while let Some(Streamed { data, .. }) = call.next().await? {
         write(&process, data.unwrap_or_default().input).await?;

@@ -8,7 +8,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{HOME, Sandbox, read_json};
 use crate::protocol::{ErrorReply, InterpreterInfo, InterpreterOptions};
 
@@ -31,16 +31,16 @@ fn options(sandbox: &Sandbox, language: Option<&str>) -> InterpreterOptions {
 }
 
 /// The context that a language has without anybody making it.
-pub async fn of_language(sandbox: &Sandbox, language: Option<&str>) -> Result<InterpreterInfo, Fault> {
+pub async fn of_language(sandbox: &Sandbox, language: Option<&str>) -> Result<InterpreterInfo, E2bError> {
     Ok(sandbox.client.open_interpreter(&sandbox.id, &options(sandbox, language)).await?)
 }
 
-pub async fn find(sandbox: &Sandbox, id: &str) -> Result<InterpreterInfo, Fault> {
+pub async fn find(sandbox: &Sandbox, id: &str) -> Result<InterpreterInfo, E2bError> {
     let all = sandbox.client.list_interpreters(&sandbox.id).await?;
     match all.into_iter().find(|each| each.interpreter == id) {
         Some(found) => Ok(found),
         None => (of_language(sandbox, Some(id)).await.ok().filter(|own| own.interpreter == id))
-            .ok_or_else(|| Fault::not_found(format_args!("no context \"{id:.64}\""))),
+            .ok_or_else(|| E2bError::not_found(format_args!("no context \"{id:.64}\""))),
     }
 }
 
@@ -50,14 +50,14 @@ fn describe(context: &InterpreterInfo) -> Value {
 
 type InSandbox = Extension<Arc<Sandbox>>;
 
-pub async fn list(Extension(sandbox): InSandbox) -> Result<Json<Vec<Value>>, Fault> {
+pub async fn list(Extension(sandbox): InSandbox) -> Result<Json<Vec<Value>>, E2bError> {
     let all = sandbox.client.list_interpreters(&sandbox.id).await?;
     let mut listed: Vec<_> = all.iter().filter(|each| each.interpreter != JAVASCRIPT).map(describe).collect();
     listed.insert(listed.len().min(1), json!({ "id": JAVASCRIPT, "language": JAVASCRIPT, "cwd": HOME }));
     Ok(Json(listed))
 }
 
-pub async fn create(Extension(sandbox): InSandbox, request: Request) -> Result<Json<Value>, Fault> {
+pub async fn create(Extension(sandbox): InSandbox, request: Request) -> Result<Json<Value>, E2bError> {
     let (New { language, cwd }, _share) = read_json(&sandbox.gateway, request, MAX_BODY_BYTES).await?;
     let options = InterpreterOptions {
         interpreter: Some(format!("{:016x}", getrandom::u64().map_err(ErrorReply::internal)?)),
@@ -67,12 +67,12 @@ pub async fn create(Extension(sandbox): InSandbox, request: Request) -> Result<J
     Ok(Json(describe(&sandbox.client.open_interpreter(&sandbox.id, &options).await?)))
 }
 
-pub async fn restart(Extension(sandbox): InSandbox, Path(id): Path<String>) -> Result<Json<()>, Fault> {
+pub async fn restart(Extension(sandbox): InSandbox, Path(id): Path<String>) -> Result<Json<()>, E2bError> {
     find(&sandbox, &id).await?;
     Ok(Json(sandbox.client.restart_interpreter(&sandbox.id, &id).await?))
 }
 
-pub async fn remove(Extension(sandbox): InSandbox, Path(id): Path<String>) -> Result<Json<()>, Fault> {
+pub async fn remove(Extension(sandbox): InSandbox, Path(id): Path<String>) -> Result<Json<()>, E2bError> {
     find(&sandbox, &id).await?;
     match id.as_str() {
         PYTHON => sandbox.client.restart_interpreter(&sandbox.id, &id).await?,

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::creation::Creates;
-use super::fault::Fault;
+use super::error::E2bError;
 use super::network::Network;
 use super::programs::see_to_start;
 use super::sandbox::{RECORD, Record, date, needs_image, query, read_json, secret};
@@ -57,18 +57,18 @@ pub fn put_away(record: &Record, keeps_memory: Option<bool>) -> PutAway {
     }
 }
 
-fn no_such_sandbox() -> Fault {
-    Fault::not_found("no such sandbox; it may have been killed, or have reached its timeout")
+fn no_such_sandbox() -> E2bError {
+    E2bError::not_found("no such sandbox; it may have been killed, or have reached its timeout")
 }
 
-pub async fn find(client: &Client, id: &str) -> Result<(SessionInfo, Record), Fault> {
+pub async fn find(client: &Client, id: &str) -> Result<(SessionInfo, Record), E2bError> {
     let session = client.look_up_session(id).await?;
-    let session = session.map_err(|reason| Fault::not_found(format_args!("no such sandbox; {reason}")))?;
+    let session = session.map_err(|reason| E2bError::not_found(format_args!("no such sandbox; {reason}")))?;
     Record::of(&session).map(|record| (session, record)).ok_or_else(no_such_sandbox)
 }
 
-pub async fn look_up(gateway: &Gateway, id: &str) -> Result<(Client, SessionInfo, Record), Fault> {
-    let client = gateway.for_errands().await?;
+pub async fn look_up(gateway: &Gateway, id: &str) -> Result<(Client, SessionInfo, Record), E2bError> {
+    let client = gateway.for_operations().await?;
     find(&client, id).await.map(|(session, record)| (client, session, record))
 }
 
@@ -77,7 +77,7 @@ pub fn state(session: &SessionInfo) -> &'static str {
 }
 
 /// For a sandbox that ends between two requests to the daemon.
-pub fn ended(error: Error) -> Fault {
+pub fn ended(error: Error) -> E2bError {
     if error.code() == Some(ErrorCode::NotFound) { no_such_sandbox() } else { error.into() }
 }
 
@@ -124,7 +124,7 @@ pub async fn describe(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<Json<Value>, Fault> {
+) -> Result<Json<Value>, E2bError> {
     let (_, session, record) = look_up(&gateway, &id).await?;
     Ok(Json(with_tokens(&session, &record, &domain(request.headers()))))
 }
@@ -133,7 +133,7 @@ pub async fn kill(
     State(gateway): Shared,
     Extension(creates): Extension<Arc<Creates>>,
     Path(id): Path<String>,
-) -> Result<StatusCode, Fault> {
+) -> Result<StatusCode, E2bError> {
     let (client, ..) = look_up(&gateway, &id).await?;
     client.close_session(&id).await.map_err(ended)?;
     creates.room_made.notify_one();
@@ -144,9 +144,9 @@ pub async fn set_timeout(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<StatusCode, Fault> {
+) -> Result<StatusCode, E2bError> {
     let (Asked { timeout, .. }, _share) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
-    let lifetime_ms = millis(timeout.ok_or_else(|| Fault::invalid("give timeout, in seconds"))?);
+    let lifetime_ms = millis(timeout.ok_or_else(|| E2bError::invalid("give timeout, in seconds"))?);
     let (client, ..) = look_up(&gateway, &id).await?;
     client.set_lifetime(&id, lifetime_ms).await.map(|_| StatusCode::NO_CONTENT).map_err(ended)
 }
@@ -156,7 +156,7 @@ pub async fn connect(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<Json<Value>, Fault> {
+) -> Result<Json<Value>, E2bError> {
     let domain = domain(request.headers());
     let (Asked { timeout, memory, memory_mb, cpu_count, .. }, _share) =
         read_json(&gateway, request, MAX_BODY_BYTES).await?;
@@ -164,7 +164,7 @@ pub async fn connect(
     if memory_mb.is_some_and(|mb| Some(mb) != session.limits.memory_mb)
         || cpu_count.is_some_and(|count| count != cores(&session) as f64)
     {
-        return Err(Fault::not_served("resuming with other limits"));
+        return Err(E2bError::not_served("resuming with other limits"));
     }
     if session.paused {
         if memory == Some(false) {
@@ -189,11 +189,11 @@ pub async fn pause(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<StatusCode, Fault> {
+) -> Result<StatusCode, E2bError> {
     let (Asked { memory, .. }, _share) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     let (client, session, record) = look_up(&gateway, &id).await?;
     if session.paused {
-        return Err(Fault::new(StatusCode::CONFLICT, "the sandbox is paused already"));
+        return Err(E2bError::new(StatusCode::CONFLICT, "the sandbox is paused already"));
     }
     match put_away(&record, memory) {
         PutAway::Now | PutAway::WhenNeeded if !session.system => {
@@ -207,7 +207,7 @@ pub async fn fork(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<(StatusCode, Json<Vec<Value>>), Fault> {
+) -> Result<(StatusCode, Json<Vec<Value>>), E2bError> {
     let domain = domain(request.headers());
     let (Asked { timeout, count, .. }, _share) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     let (client, session, record) = look_up(&gateway, &id).await?;
@@ -222,7 +222,7 @@ pub async fn fork(
         let record = Record { token: secret(64)?, idempotency: None, started: None, ..record.clone() };
         let fork = client.set_note(&fork.session, RECORD, &record.note()).await?;
         see_to_start(&gateway, &client, &fork, &record).await?;
-        Ok::<_, Fault>(json!({ "sandbox": with_tokens(&fork, &record, &domain) }))
+        Ok::<_, E2bError>(json!({ "sandbox": with_tokens(&fork, &record, &domain) }))
     };
     let results = try_join_all(forks.iter().map(finish)).await?;
     held.into_iter().for_each(Session::detach);
@@ -234,7 +234,7 @@ pub async fn set_network(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<StatusCode, Fault> {
+) -> Result<StatusCode, E2bError> {
     let (network, _share): (Network, _) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     let _alone = gateway.noting.lock().await;
     let (client, _, record) = look_up(&gateway, &id).await?;
@@ -248,10 +248,11 @@ pub async fn metrics(
     State(gateway): Shared,
     Path(id): Path<String>,
     uri: Uri,
-) -> Result<Json<Vec<Value>>, Fault> {
+) -> Result<Json<Vec<Value>>, E2bError> {
     let (Period { start, end }, (_, session, _)) = (query(&uri)?, look_up(&gateway, &id).await?);
     let now_ms = session.opened_ms + session.age_ms;
-    let (now, bytes) = (now_ms / 1000, |mb: Option<u64>| mb.unwrap_or_default() << 20);
+    let now = now_ms / 1000;
+    let bytes = |mb: Option<u64>| mb.unwrap_or_default() << 20;
     let sample = json!({
         "timestamp": date(now_ms as i64),
         "timestampUnix": now,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tar::EntryType;
 use tokio::runtime::Handle;
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::programs::{Shell, as_root};
 use super::sandbox::ROOT;
 use super::uploads::Archive;
@@ -32,8 +32,8 @@ pub struct Copy {
     pub mode: Option<u32>,
 }
 
-fn unreadable(error: io::Error) -> Fault {
-    Fault::invalid(format_args!("the uploaded archive is unreadable: {error}"))
+fn unreadable(error: io::Error) -> E2bError {
+    E2bError::invalid(format_args!("the uploaded archive is unreadable: {error}"))
 }
 
 fn plain(path: &Path) -> PathBuf {
@@ -41,9 +41,10 @@ fn plain(path: &Path) -> PathBuf {
 }
 
 impl Copy {
-    pub async fn carry_out(self, shell: Shell<'_>) -> Result<(), Fault> {
-        let (client, id, owner) =
-            (shell.client.clone().with_file_user(Some(ROOT)), shell.id.to_owned(), self.owner.clone());
+    pub async fn carry_out(self, shell: Shell<'_>) -> Result<(), E2bError> {
+        let client = shell.client.clone().with_file_user(Some(ROOT));
+        let id = shell.id.to_owned();
+        let owner = self.owner.clone();
         let writing =
             tokio::task::spawn_blocking(move || Handle::current().block_on(self.write(&client, &id)));
         let made = writing.await.map_err(ErrorReply::internal)??;
@@ -56,7 +57,7 @@ impl Copy {
     }
 
     /// Returns the paths that it has made.
-    async fn write(&self, client: &Client, id: &str) -> Result<Vec<String>, Fault> {
+    async fn write(&self, client: &Client, id: &str) -> Result<Vec<String>, E2bError> {
         let is_wild = |part: &std::ffi::OsStr| part.to_string_lossy().contains(['*', '?', '[', '{']);
         let start: PathBuf = plain(self.source.as_ref()).iter().take_while(|part| !is_wild(part)).collect();
         let found = client.stat(id, &self.destination).await.ok();
@@ -69,7 +70,8 @@ impl Copy {
         each_entry(decompress(&file).map_err(unreadable)?, |_, _| Ok(()))
             .map_err(|error| unreadable(io::Error::other(format!("{error:#}"))))?;
         io::Seek::rewind(&mut &file).map_err(unreadable)?;
-        let (mut archive, mut made) = (tar::Archive::new(decompress(&file).map_err(unreadable)?), Vec::new());
+        let mut archive = tar::Archive::new(decompress(&file).map_err(unreadable)?);
+        let mut made = Vec::new();
         let place = |name: &Path, is_folder: bool| {
             let rest = name.strip_prefix(&start).ok()?;
             let rest = if rest.as_os_str().is_empty() && !is_folder && is_into_folder {
@@ -88,7 +90,8 @@ impl Copy {
         };
         for entry in archive.entries().map_err(unreadable)? {
             let mut entry = entry.map_err(unreadable)?;
-            let (name, kind) = (plain(&entry.path().map_err(unreadable)?), entry.header().entry_type());
+            let name = plain(&entry.path().map_err(unreadable)?);
+            let kind = entry.header().entry_type();
             let Some(path) = place(&name, kind.is_dir()) else { continue };
             let there = client.stat(id, &path).await.ok().map(|found| found.kind);
             if there.is_some() && kind.is_dir() {
@@ -105,8 +108,8 @@ impl Copy {
                     Shell { client, id }.run(&as_root(["ln", "--", &first, &path]), |_| {}).await?
                 }
                 _ => {
-                    let (mode, mut offset) =
-                        (self.mode.unwrap_or(entry.header().mode().map_err(unreadable)? & 0o777), 0);
+                    let mode = self.mode.unwrap_or(entry.header().mode().map_err(unreadable)? & 0o777);
+                    let mut offset = 0;
                     loop {
                         let mut chunk = Vec::new();
                         entry.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk).map_err(unreadable)?;

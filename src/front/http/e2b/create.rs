@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::control::{MAX_BODY_BYTES, USUAL_TIMEOUT_S, find, millis, put_away, with_tokens};
 use super::creation::{self, Creates};
-use super::fault::Fault;
+use super::error::E2bError;
 use super::network::{Network, is_given};
 use super::programs::{Shell, see_to_start};
 use super::sandbox::{HOME, Idempotency, RECORD, ROOT, Record, Setup, USER, read_json, secret};
@@ -49,7 +49,7 @@ struct New {
 
 impl New {
     /// What would be dropped in silence must be refused.
-    fn check_served(&self) -> Result<(), Fault> {
+    fn check_served(&self) -> Result<(), E2bError> {
         let asked = [
             (&self.mcp, "the MCP gateway"),
             (&self.iam, "identity tokens"),
@@ -59,7 +59,7 @@ impl New {
         asked
             .into_iter()
             .find(|(asked, _)| is_given(asked))
-            .map_or(Ok(()), |(_, what)| Err(Fault::not_served(what)))
+            .map_or(Ok(()), |(_, what)| Err(E2bError::not_served(what)))
     }
 }
 
@@ -83,7 +83,8 @@ pub fn variables() -> [(String, String); 2] {
 
 /// It starts as root, since its user may have yet to be made.
 fn as_system(options: &SessionOptions, record: &Record) -> SessionOptions {
-    let (cwd, notes) = (record.setup.folder_of(record.setup.user()), [(RECORD.into(), record.note())].into());
+    let cwd = record.setup.folder_of(record.setup.user());
+    let notes = [(RECORD.into(), record.note())].into();
     SessionOptions { system: true, user: Some(ROOT.into()), cwd: Some(cwd), notes, ..options.clone() }
 }
 
@@ -104,16 +105,17 @@ pub async fn create(
     State(gateway): Shared,
     Extension(creates): Extension<Arc<Creates>>,
     request: Request,
-) -> Result<(StatusCode, Json<Value>), Fault> {
+) -> Result<(StatusCode, Json<Value>), E2bError> {
     let headers = request.headers().clone();
-    let (domain, deadline) = (domain(&headers), creation::deadline(&headers));
+    let domain = domain(&headers);
+    let deadline = creation::deadline(&headers);
     let (mut new, _share): (New, _) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     let idempotency = Idempotency::of(&headers, &new)?;
     new.check_served()?;
     let mut network = new.network.take().unwrap_or_default();
     network.internet = new.internet;
     let destinations = network.list()?;
-    let client = gateway.for_errands().await?;
+    let client = gateway.for_operations().await?;
     let _alone;
     if let Some(idempotency) = &idempotency {
         _alone = creates.lock(idempotency).await;
@@ -121,7 +123,8 @@ pub async fn create(
             return Ok((StatusCode::CREATED, Json(with_tokens(&session, &record, &domain))));
         }
     }
-    let (info, template) = (client.quick_info().await?, new.template.unwrap_or(USUAL_TEMPLATES[0].into()));
+    let info = client.quick_info().await?;
+    let template = new.template.unwrap_or(USUAL_TEMPLATES[0].into());
     let Base { environment, mut setup, is_image, is_snapshot } =
         Base::find(&gateway, &client, &info, &template).await?;
     (setup.memory_mb, setup.cpu_count) =

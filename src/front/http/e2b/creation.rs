@@ -9,7 +9,7 @@ use serde::Serialize;
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Idempotency, Record, hex_digest};
 use crate::client::{Client, Error, Session};
 use crate::front::http::gateway::Gateway;
@@ -37,17 +37,18 @@ pub struct Creates {
 }
 
 impl Idempotency {
-    pub fn of(headers: &HeaderMap, request: &impl Serialize) -> Result<Option<Self>, Fault> {
+    pub fn of(headers: &HeaderMap, request: &impl Serialize) -> Result<Option<Self>, E2bError> {
         let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
         let key = key.to_str().ok().filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()));
-        let wrong =
-            || Fault::invalid(format_args!("Idempotency-Key must be 1 to {MAX_KEY_BYTES} ASCII characters"));
+        let wrong = || {
+            E2bError::invalid(format_args!("Idempotency-Key must be 1 to {MAX_KEY_BYTES} ASCII characters"))
+        };
         let request_digest = hex_digest(&serde_json::json!(request).to_string());
         Ok(Some(Self { key: key.ok_or_else(wrong)?.into(), request_digest }))
     }
 
     /// The running sandbox that this key has made.
-    pub async fn find(&self, client: &Client) -> Result<Option<(SessionInfo, Record)>, Fault> {
+    pub async fn find(&self, client: &Client) -> Result<Option<(SessionInfo, Record)>, E2bError> {
         for session in client.list_sessions().await? {
             let Some(record) = Record::of(&session) else { continue };
             let Some(earlier) = record.idempotency.as_ref().filter(|earlier| earlier.key == self.key) else {
@@ -55,7 +56,7 @@ impl Idempotency {
             };
             if earlier.request_digest != self.request_digest {
                 let message = "this Idempotency-Key has been used for a different request";
-                return Err(Fault::new(StatusCode::CONFLICT, message));
+                return Err(E2bError::new(StatusCode::CONFLICT, message));
             }
             return Ok(Some((session, record)));
         }
@@ -91,7 +92,7 @@ impl Creates {
         gateway: &Gateway,
         options: &SessionOptions,
         deadline: Instant,
-    ) -> Result<Session, Fault> {
+    ) -> Result<Session, E2bError> {
         let nobody_waits = self.queue.try_lock().is_ok();
         if nobody_waits && let Ok(session) = attempt(gateway, options).await? {
             return Ok(session);
@@ -104,9 +105,11 @@ impl Creates {
                     Err(cause) => cause,
                 };
                 let Some(logged) = logged.as_mut().filter(|_| Instant::now() < deadline) else {
-                    let fault =
-                        Fault::new(StatusCode::TOO_MANY_REQUESTS, format_args!("no room came free: {cause}"));
-                    return Err(Fault { retry_after_s: Some(RETRY_AFTER_S), ..fault });
+                    let fault = E2bError::new(
+                        StatusCode::TOO_MANY_REQUESTS,
+                        format_args!("no room came free: {cause}"),
+                    );
+                    return Err(E2bError { retry_after_s: Some(RETRY_AFTER_S), ..fault });
                 };
                 // A caller that gives up first never hears the cause.
                 if logged.is_none_or(|time| time.elapsed() > LOG_PERIOD) {
@@ -116,16 +119,16 @@ impl Creates {
                 let _ = timeout(POLL_PERIOD, self.room_made.notified()).await;
             }
         };
-        let stopping = || Err(Fault::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is stopping"));
+        let stopping = || Err(E2bError::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is stopping"));
         gateway.common.giving_up.run_until_cancelled(in_queue).await.unwrap_or_else(stopping)
     }
 }
 
 /// The inner error says why there is no room now.
-async fn attempt(gateway: &Gateway, options: &SessionOptions) -> Result<Result<Session, String>, Fault> {
+async fn attempt(gateway: &Gateway, options: &SessionOptions) -> Result<Result<Session, String>, E2bError> {
     let opening = async {
         let _place = gateway.sandbox_request()?;
-        Session::open(&gateway.for_errands().await?, options).await
+        Session::open(&gateway.for_operations().await?, options).await
     };
     match opening.await {
         Err(Error::Reply(error)) if error.code == ErrorCode::Busy => Ok(Err(error.message)),

@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Sandbox, date};
 use crate::protocol::{FileEntry, FileKind};
 
 const MOST_LINKS: usize = 16;
 
 /// `path` is absolute.
-pub async fn stat(sandbox: &Sandbox, path: &str) -> Result<Value, Fault> {
+pub async fn stat(sandbox: &Sandbox, path: &str) -> Result<Value, E2bError> {
     let entry = sandbox.client.stat(&sandbox.id, path).await?;
     Ok(describe(sandbox, path, &entry).await)
 }
@@ -46,7 +46,8 @@ pub async fn describe(sandbox: &Sandbox, path: &str, entry: &FileEntry) -> Value
 
 /// Where a chain of links ends, and what is there.
 async fn follow(sandbox: &Sandbox, path: &str, entry: &FileEntry) -> (String, Option<FileEntry>) {
-    let (mut path, mut found) = (path.to_owned(), Some(entry.clone()));
+    let mut path = path.to_owned();
+    let mut found = Some(entry.clone());
     for _ in 0..MOST_LINKS {
         let Some(target) = found.as_ref().and_then(|entry| entry.target.as_ref()) else { break };
         path = sandbox.absolute(&if target.starts_with('/') {

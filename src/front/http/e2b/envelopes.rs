@@ -57,7 +57,8 @@ mod tests {
     use super::*;
 
     fn read(stream: &[u8], step: usize) -> Result<(Vec<Vec<u8>>, bool), String> {
-        let (mut reader, mut messages) = (Reader::default(), Vec::new());
+        let mut reader = Reader::default();
+        let mut messages = Vec::new();
         for piece in stream.chunks(step) {
             reader.push(piece);
             while let Some(message) = reader.next_message()? {

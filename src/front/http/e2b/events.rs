@@ -30,7 +30,7 @@ const FORMS: [(&str, &str); 12] = [
 
 /// How an execution has ended.
 #[derive(Default)]
-pub struct Outcome {
+pub struct CellResult {
     pub shown: Vec<Shown>,
     /// Whether the last of those is the last expression's value.
     pub has_value: bool,
@@ -95,7 +95,7 @@ impl<'a> Events<'a> {
         }
     }
 
-    pub async fn finish(mut self, Outcome { shown, has_value, error }: Outcome) {
+    pub async fn finish(mut self, CellResult { shown, has_value, error }: CellResult) {
         self.flush(0, true).await;
         self.flush(1, true).await;
         let count = shown.len();
@@ -125,7 +125,8 @@ fn ascii_line(event: &Value) -> String {
 }
 
 fn result(forms: Shown, is_main: bool) -> Value {
-    let (mut event, mut extra) = (json!({ "type": "result", "is_main_result": is_main }), Map::new());
+    let mut event = json!({ "type": "result", "is_main_result": is_main });
+    let mut extra = Map::new();
     for (mime, data) in forms {
         match FORMS.iter().find(|(known, _)| *known == mime) {
             Some((_, name)) => event[name] = data,

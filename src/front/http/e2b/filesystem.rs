@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::entries::{describe, is_folder, stat};
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::Sandbox;
 use super::{rpc, watch};
 use crate::protocol::{FileEntry, FileKind};
@@ -41,50 +41,52 @@ pub async fn call(
     }
 }
 
-async fn carry_out(sandbox: &Sandbox, method: &str, about: About) -> Result<Value, Fault> {
+async fn carry_out(sandbox: &Sandbox, method: &str, about: About) -> Result<Value, E2bError> {
     let (Sandbox { client, id, .. }, mut path) = (sandbox, sandbox.absolute(&about.path));
     match method {
         "Stat" => {}
         "ListDir" => return Ok(json!({ "entries": list(sandbox, &path, about.depth).await? })),
         "MakeDir" if stat(sandbox, &path).await.is_ok_and(|entry| is_folder(&entry)) => {
-            return Err(Fault::new(StatusCode::CONFLICT, format_args!("{path:?} exists already")));
+            return Err(E2bError::new(StatusCode::CONFLICT, format_args!("{path:?} exists already")));
         }
         "MakeDir" => client.make_folder(id, &path).await?,
         "Move" => {
             path = sandbox.absolute(&about.destination);
             client.move_file(id, &sandbox.absolute(&about.source), &path).await?;
         }
-        "Remove" if about.path.is_empty() => return Err(Fault::invalid("give the path to remove")),
+        "Remove" if about.path.is_empty() => return Err(E2bError::invalid("give the path to remove")),
         "Remove" => {
-            return match client.remove_file(id, &path, true).await.map_err(Fault::from) {
+            return match client.remove_file(id, &path, true).await.map_err(E2bError::from) {
                 Err(fault) if fault.status != StatusCode::NOT_FOUND => Err(fault),
                 _ => Ok(json!({})),
             };
         }
-        _ => return Err(Fault::not_served("this call")),
+        _ => return Err(E2bError::not_served("this call")),
     }
     Ok(json!({ "entry": stat(sandbox, &path).await? }))
 }
 
 /// Each folder comes before what it holds. Links are not entered.
-async fn list(sandbox: &Sandbox, top: &str, depth: usize) -> Result<Vec<Value>, Fault> {
+async fn list(sandbox: &Sandbox, top: &str, depth: usize) -> Result<Vec<Value>, E2bError> {
     let inside = |folder: &str, entries: Vec<FileEntry>, level: usize| -> Vec<_> {
         let folder = folder.trim_end_matches('/');
         entries.into_iter().rev().map(|entry| (format!("{folder}/{}", entry.name), entry, level)).collect()
     };
-    let (mut listed, mut left) =
-        (Vec::new(), inside(top, sandbox.client.list_folder(&sandbox.id, top).await?, 1));
+    let mut listed = Vec::new();
+    let mut left = inside(top, sandbox.client.list_folder(&sandbox.id, top).await?, 1);
     while let Some((path, entry, level)) = left.pop() {
         listed.push(describe(sandbox, &path, &entry).await);
         if entry.kind == FileKind::Folder && level < depth {
-            match sandbox.client.list_folder(&sandbox.id, &path).await.map_err(Fault::from) {
+            match sandbox.client.list_folder(&sandbox.id, &path).await.map_err(E2bError::from) {
                 Ok(entries) => left.extend(inside(&path, entries, level + 1)),
                 Err(fault) if [StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].contains(&fault.status) => {}
                 Err(fault) => return Err(fault),
             }
         }
         if listed.len() + left.len() > MAX_LISTED {
-            return Err(Fault::invalid(format_args!("{top:?} has over {MAX_LISTED} entries to that depth")));
+            return Err(E2bError::invalid(format_args!(
+                "{top:?} has over {MAX_LISTED} entries to that depth"
+            )));
         }
     }
     Ok(listed)

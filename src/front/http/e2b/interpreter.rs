@@ -10,8 +10,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::contexts::{self, PYTHON};
-use super::events::{Events, Outcome};
-use super::fault::Fault;
+use super::error::E2bError;
+use super::events::{CellResult, Events};
 use super::sandbox::{Sandbox, read_json};
 use super::stream::Out;
 use crate::client::RunEvent;
@@ -31,11 +31,11 @@ struct Execution {
 pub async fn execute(
     Extension(sandbox): Extension<Arc<Sandbox>>,
     request: Request,
-) -> Result<Response, Fault> {
+) -> Result<Response, E2bError> {
     let (Execution { code, context_id, language, env_vars }, share) =
         read_json(&sandbox.gateway, request, MAX_BODY_BYTES).await?;
     let context = match (context_id, language) {
-        (Some(_), Some(_)) => return Err(Fault::invalid("give either context_id or language")),
+        (Some(_), Some(_)) => return Err(E2bError::invalid("give either context_id or language")),
         (Some(id), None) => contexts::find(&sandbox, &id).await?,
         (None, language) => contexts::of_language(&sandbox, language.as_deref()).await?,
     };
@@ -43,7 +43,7 @@ pub async fn execute(
     let has_nul =
         env.iter().flat_map(|(name, value)| [name, value]).chain([&code]).any(|text| text.contains('\0'));
     if has_nul || env.keys().any(|name| name.is_empty() || name.contains('=')) {
-        return Err(Fault::invalid(
+        return Err(E2bError::invalid(
             "code and variables cannot hold a NUL character, and a name needs to have no = in it",
         ));
     }
@@ -65,8 +65,8 @@ pub async fn execute(
     Ok(response)
 }
 
-fn failure(name: &str, message: &str) -> Outcome {
-    Outcome { error: Some(exception(name, message)), ..Outcome::default() }
+fn failure(name: &str, message: &str) -> CellResult {
+    CellResult { error: Some(exception(name, message)), ..CellResult::default() }
 }
 
 async fn run(
@@ -74,7 +74,7 @@ async fn run(
     context: &InterpreterInfo,
     (code, env): (String, BTreeMap<String, String>),
     events: &mut Events<'_>,
-) -> Result<Outcome, Fault> {
+) -> Result<CellResult, E2bError> {
     let mut cell = RunRequest::cell(&context.interpreter, code);
     // The others were opened with the sandbox's variables.
     cell.env = if context.interpreter == PYTHON { sandbox.env(env) } else { env };
@@ -91,13 +91,13 @@ async fn run(
     };
     // Nobody here waits for a cell that they cancelled.
     if result.status == Status::Cancelled {
-        sandbox.client.find_session(&sandbox.id).await?.ok_or_else(Fault::gone)?;
+        sandbox.client.find_session(&sandbox.id).await?.ok_or_else(E2bError::gone)?;
         return Ok(failure("ContextRestarting", "The context was restarted or removed."));
     }
     Ok(conclude(result, context, events).await)
 }
 
-async fn conclude(result: RunResult, context: &InterpreterInfo, events: &mut Events<'_>) -> Outcome {
+async fn conclude(result: RunResult, context: &InterpreterInfo, events: &mut Events<'_>) -> CellResult {
     let is_lost = result.state_lost == Some(true);
     let error = match (result.status, result.exit_code) {
         (Status::Error, Some(code)) if context.language == "bash" && !is_lost => {
@@ -112,5 +112,5 @@ async fn conclude(result: RunResult, context: &InterpreterInfo, events: &mut Eve
     for warning in result.warnings.iter().map(String::as_str).chain(cut).chain(loss) {
         events.output(Stream::Stderr, format!("nscell: {warning}\n").as_bytes()).await;
     }
-    Outcome { shown: result.display, has_value: result.value.is_some(), error }
+    CellResult { shown: result.display, has_value: result.value.is_some(), error }
 }

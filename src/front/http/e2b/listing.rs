@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use super::control::{state, summary};
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Record, query};
 use crate::front::http::gateway::Shared;
 use crate::protocol::SessionInfo;
@@ -38,7 +38,7 @@ fn decode(text: &str) -> String {
     percent_decode_str(&once).decode_utf8_lossy().into()
 }
 
-pub async fn list(State(gateway): Shared, uri: Uri) -> Result<Response, Fault> {
+pub async fn list(State(gateway): Shared, uri: Uri) -> Result<Response, E2bError> {
     let (filter, pairs): (Filter, Vec<(String, String)>) = (query(&uri)?, query(&uri)?);
     let states: Vec<&str> =
         pairs.iter().filter(|(name, _)| name == "state").flat_map(|(_, list)| list.split(',')).collect();
@@ -49,10 +49,10 @@ pub async fn list(State(gateway): Shared, uri: Uri) -> Result<Response, Fault> {
         filter.metadata.iter().flat_map(|text| text.split('&')).filter_map(|pair| pair.split_once('='));
     let metadata: Vec<_> = metadata.map(|(name, value)| (decode(name), decode(value))).collect();
     let after = filter.started_after.as_deref().map(DateTime::parse_from_rfc3339).transpose();
-    let after = after.map_err(|error| Fault::invalid(format_args!("startedAfter: {error}")))?;
+    let after = after.map_err(|error| E2bError::invalid(format_args!("startedAfter: {error}")))?;
     let ascending = filter.order.as_deref() == Some("asc");
 
-    let sessions = gateway.for_errands().await?.list_sessions().await?;
+    let sessions = gateway.for_operations().await?.list_sessions().await?;
     let mut found: Vec<_> =
         sessions.iter().filter_map(|session| Some((place(session), session, Record::of(session)?))).collect();
     found.retain(|(place, session, record)| {

@@ -12,8 +12,8 @@ mod create;
 mod creation;
 mod entries;
 mod envelopes;
+mod error;
 mod events;
-mod fault;
 mod filesystem;
 mod form_names;
 mod interpreter;
@@ -37,7 +37,7 @@ use axum::routing::{delete, get, post, put};
 use axum::{Extension, Router};
 
 use super::gateway::Gateway;
-pub use fault::Fault;
+pub use error::E2bError;
 pub use target::{Target, named_app};
 pub use uploads::{UPLOADS, receive as receive_upload};
 
@@ -96,6 +96,6 @@ pub fn sandbox_routes() -> Router {
         .fallback(not_served)
 }
 
-pub async fn not_served() -> Fault {
-    Fault::not_served("this call: there are no volumes, secrets, teams or logs of sandboxes")
+pub async fn not_served() -> E2bError {
+    E2bError::not_served("this call: there are no volumes, secrets, teams or logs of sandboxes")
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::fault::Fault;
+use super::error::E2bError;
 
 const EVERYWHERE: &str = "0.0.0.0/0";
 
@@ -45,9 +45,9 @@ impl Network {
     }
 
     /// What is allowed wins over what is denied. What would be dropped in silence must be refused.
-    pub fn list(&self) -> Result<Vec<String>, Fault> {
+    pub fn list(&self) -> Result<Vec<String>, E2bError> {
         if let Some((name, _)) = self.rest.iter().find(|(_, value)| is_given(value)) {
-            return Err(Fault::not_served(&format!("{name:.64} among network rules")));
+            return Err(E2bError::not_served(&format!("{name:.64} among network rules")));
         }
         let allowed = self.allow_out.iter().flatten().map(|range| entry(range));
         let denied = self.deny_out.iter().flatten().map(|range| format!("!{}", entry(range)));

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::fault::Fault;
+use super::error::E2bError;
 use crate::client::{Client, Error, Port};
 use crate::front::http::gateway::Gateway;
 
@@ -27,12 +27,12 @@ pub async fn forward(
     session: &str,
     port: u16,
     mut request: Request,
-) -> Result<Response, Fault> {
+) -> Result<Response, E2bError> {
     let place = gateway.tunnel()?;
     let client = Client::connect_to(&gateway.endpoint()).await?;
     let connected = client.connect_port(session, port).await.map_err(|error| match error {
         // The SDKs know these words.
-        Error::Reply(reply) if reply.errno.is_some() => Fault::new(
+        Error::Reply(reply) if reply.errno.is_some() => E2bError::new(
             StatusCode::BAD_GATEWAY,
             format_args!("The sandbox is running but port is not open: {reply}"),
         ),
@@ -45,8 +45,9 @@ pub async fn forward(
         carry(connected, theirs).await;
         drop((place, ending));
     });
-    let failed =
-        |error| Fault::new(StatusCode::BAD_GATEWAY, format_args!("port {port} gave no HTTP answer: {error}"));
+    let failed = |error| {
+        E2bError::new(StatusCode::BAD_GATEWAY, format_args!("port {port} gave no HTTP answer: {error}"))
+    };
     let handshake = hyper::client::conn::http1::Builder::new()
         .title_case_headers(true)
         .max_buf_size(CHUNK_BYTES)
@@ -62,7 +63,8 @@ pub async fn forward(
         let inner = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
             let (outer, inner) = tokio::try_join!(outer, inner).ok()?;
-            let (mut outer, mut inner) = (TokioIo::new(outer), TokioIo::new(inner));
+            let mut outer = TokioIo::new(outer);
+            let mut inner = TokioIo::new(inner);
             let too_late = async {
                 over.cancelled().await;
                 tokio::time::sleep(LAST_BYTES_TIME).await;
@@ -78,7 +80,8 @@ async fn carry(mut port: Port, stream: DuplexStream) {
     let ((mut from_client, mut to_client), input, passed) =
         (tokio::io::split(stream), port.input(), Notify::new());
     let inward = async {
-        let (mut buffer, mut is_taken) = (vec![0; CHUNK_BYTES], true);
+        let mut buffer = vec![0; CHUNK_BYTES];
+        let mut is_taken = true;
         while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
             // A program that has stopped reading may still have answered.
             is_taken = is_taken && input.write(&buffer[..length], false).await.is_ok();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{RECORD, ROOT, Record, Setup};
 use crate::client::{Client, Process};
 use crate::front::http::gateway::Gateway;
@@ -41,12 +41,12 @@ pub fn command(setup: &Setup, text: &str, user: Option<&str>) -> ProcessOptions 
     }
 }
 
-fn failed(message: impl std::fmt::Display) -> Fault {
-    Fault::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+fn failed(message: impl std::fmt::Display) -> E2bError {
+    E2bError::new(StatusCode::UNPROCESSABLE_ENTITY, message)
 }
 
 impl Shell<'_> {
-    async fn start(self, program: &ProcessOptions) -> Result<Process, Fault> {
+    async fn start(self, program: &ProcessOptions) -> Result<Process, E2bError> {
         let process =
             self.client.process(self.id, self.client.start_process(self.id, program).await?.process);
         // It may have ended already.
@@ -55,26 +55,26 @@ impl Shell<'_> {
     }
 
     /// Runs a program to its end, and hands on what it prints. A failure has the last of that.
-    pub async fn run(self, program: &ProcessOptions, show: impl FnMut(&[u8])) -> Result<(), Fault> {
+    pub async fn run(self, program: &ProcessOptions, show: impl FnMut(&[u8])) -> Result<(), E2bError> {
         follow(&self.start(program).await?, show).await
     }
 
-    pub async fn add_user(self, name: &str) -> Result<(), Fault> {
+    pub async fn add_user(self, name: &str) -> Result<(), E2bError> {
         if name.len() > 32
             || !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
         {
-            return Err(Fault::invalid(format_args!("\"{name:.64}\" cannot be a user's name")));
+            return Err(E2bError::invalid(format_args!("\"{name:.64}\" cannot be a user's name")));
         }
         let added =
             self.run(&as_root(["/bin/sh", "-c", include_str!("account.sh"), "sh", name]), |_| {}).await;
-        added.map_err(|fault| Fault {
+        added.map_err(|fault| E2bError {
             message: format!("cannot add the user {name}: {}", fault.message),
             ..fault
         })
     }
 
-    pub async fn launch(self, setup: &Setup) -> Result<Option<Process>, Fault> {
+    pub async fn launch(self, setup: &Setup) -> Result<Option<Process>, E2bError> {
         match &setup.start {
             Some(start) => self.start(&command(setup, start, None)).await.map(Some),
             None => Ok(None),
@@ -87,9 +87,10 @@ impl Shell<'_> {
         setup: &Setup,
         started: Option<Process>,
         patience: Duration,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), E2bError> {
         let Some(ready) = &setup.ready else { return Ok(()) };
-        let (deadline, mut last) = (Instant::now() + patience, "it has not ended".to_owned());
+        let deadline = Instant::now() + patience;
+        let mut last = "it has not ended".to_owned();
         let watching = async {
             if let Some(started) = &started {
                 follow(started, |_| {}).await.map_err(|fault| {
@@ -117,8 +118,9 @@ impl Shell<'_> {
     }
 }
 
-async fn follow(process: &Process, mut show: impl FnMut(&[u8])) -> Result<(), Fault> {
-    let (mut offset, mut tail) = (0, Vec::new());
+async fn follow(process: &Process, mut show: impl FnMut(&[u8])) -> Result<(), E2bError> {
+    let mut offset = 0;
+    let mut tail = Vec::new();
     loop {
         let read = process.read(offset, None).await?;
         for piece in &read.output {
@@ -130,7 +132,8 @@ async fn follow(process: &Process, mut show: impl FnMut(&[u8])) -> Result<(), Fa
         match read.ended {
             Some(ended) if ended.exit_code == Some(0) => return Ok(()),
             Some(ended) => {
-                let (how, tail) = (ended.message.unwrap_or_default(), String::from_utf8_lossy(&tail));
+                let how = ended.message.unwrap_or_default();
+                let tail = String::from_utf8_lossy(&tail);
                 return Err(failed(format!("{how}\n{tail}").trim_end()));
             }
             None => {}
@@ -144,7 +147,7 @@ pub async fn see_to_start(
     client: &Client,
     session: &SessionInfo,
     record: &Record,
-) -> Result<(), Fault> {
+) -> Result<(), E2bError> {
     let is_due =
         |session: &SessionInfo, record: &Record| session.put_away || record.started != Some(session.restarts);
     if (record.setup.start.is_none() && record.setup.ready.is_none()) || !is_due(session, record) {
@@ -155,7 +158,7 @@ pub async fn see_to_start(
     client.list_processes(shell.id).await?;
     let started = {
         let _alone = gateway.noting.lock().await;
-        let session = client.look_up_session(shell.id).await?.map_err(Fault::gone_because)?;
+        let session = client.look_up_session(shell.id).await?.map_err(E2bError::gone_because)?;
         match Record::of(&session).filter(|record| is_due(&session, record)) {
             Some(record) => {
                 let started = shell.launch(&record.setup).await?;

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::envelopes::{Reader, wrap};
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Sandbox, parse, read_json};
 use super::stream::{Out, pieces, unhurried_pieces};
 use crate::front::http::body;
@@ -27,7 +27,7 @@ const STREAM_TYPE: &str = "application/connect+json";
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(30);
 
 /// A call with one message each way.
-pub async fn unary<T: DeserializeOwned, F: Future<Output = Result<Value, Fault>>>(
+pub async fn unary<T: DeserializeOwned, F: Future<Output = Result<Value, E2bError>>>(
     sandbox: &Sandbox,
     request: Request,
     work: impl FnOnce(T) -> F,
@@ -39,7 +39,7 @@ pub async fn unary<T: DeserializeOwned, F: Future<Output = Result<Value, Fault>>
     outcome.await.map_or_else(refuse, |reply| Json(reply).into_response())
 }
 
-pub fn refuse(fault: Fault) -> Response {
+pub fn refuse(fault: E2bError) -> Response {
     (fault.status, Json(fault.for_rpc())).into_response()
 }
 
@@ -57,7 +57,7 @@ impl Form {
             .then(|| if body::check_type(request, STREAM_TYPE).is_ok() { Self::Stream } else { Self::Unary })
     }
 
-    pub fn refuse(self, fault: Fault) -> Response {
+    pub fn refuse(self, fault: E2bError) -> Response {
         match self {
             Self::Unary => refuse(fault),
             Self::Stream => ([(CONTENT_TYPE, STREAM_TYPE)], wrap(&json!({ "error": fault.for_rpc() }), true))
@@ -73,30 +73,30 @@ pub fn timeout_ms(headers: &HeaderMap) -> Option<u64> {
 /// Both directions of a call that streams.
 pub struct Call {
     out: Out,
-    input: tokio::sync::Mutex<(BoxStream<'static, Result<Bytes, Fault>>, Reader)>,
+    input: tokio::sync::Mutex<(BoxStream<'static, Result<Bytes, E2bError>>, Reader)>,
 }
 
 impl Call {
     /// `None` after the last.
-    pub async fn next<T: DeserializeOwned>(&self) -> Result<Option<T>, Fault> {
+    pub async fn next<T: DeserializeOwned>(&self) -> Result<Option<T>, E2bError> {
         let (body, reader) = &mut *self.input.lock().await;
         loop {
-            if let Some(message) = reader.next_message().map_err(Fault::invalid)? {
+            if let Some(message) = reader.next_message().map_err(E2bError::invalid)? {
                 return parse(message).map(Some);
             }
             match body.next().await {
                 Some(piece) => reader.push(&piece?),
                 None if reader.is_between_messages() => return Ok(None),
-                None => return Err(Fault::invalid("the body ends inside a message")),
+                None => return Err(E2bError::invalid("the body ends inside a message")),
             }
         }
     }
 
     /// For a call that takes one message.
-    pub async fn only<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+    pub async fn only<T: DeserializeOwned>(&self) -> Result<T, E2bError> {
         match (self.next().await?, self.next::<Value>().await?) {
             (Some(message), None) => Ok(message),
-            _ => Err(Fault::invalid("send one message")),
+            _ => Err(E2bError::invalid("send one message")),
         }
     }
 
@@ -117,7 +117,7 @@ impl Call {
 }
 
 /// Has `work` write the reply. It is dropped if the client leaves.
-pub async fn streaming<F: Future<Output = Result<(), Fault>> + Send + 'static>(
+pub async fn streaming<F: Future<Output = Result<(), E2bError>> + Send + 'static>(
     sandbox: Arc<Sandbox>,
     request: Request,
     work: impl FnOnce(Arc<Sandbox>, Arc<Call>) -> F,

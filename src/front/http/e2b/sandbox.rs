@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::fault::Fault;
+use super::error::E2bError;
 use crate::client::Client;
 use crate::front::http::body;
 use crate::front::http::gateway::Gateway;
@@ -120,7 +120,7 @@ impl Record {
 }
 
 /// So many hexadecimal digits that nobody can guess, up to 64.
-pub fn secret(digits: usize) -> Result<String, Fault> {
+pub fn secret(digits: usize) -> Result<String, E2bError> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(ErrorReply::internal)?;
     Ok(secret.iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect())
@@ -153,7 +153,7 @@ impl Sandbox {
     }
 
     /// Puts a script of ours into the sandbox, and returns its path.
-    pub async fn install(&self, name: &str, text: &str) -> Result<String, Fault> {
+    pub async fn install(&self, name: &str, text: &str) -> Result<String, E2bError> {
         let path = format!(
             "{SCRIPTS}{}/{name}",
             self.user.as_ref().map(|user| format!("-{user}")).unwrap_or_default()
@@ -172,8 +172,8 @@ impl Sandbox {
 }
 
 /// For what only a system session can do.
-pub fn needs_image(what: &str) -> Fault {
-    Fault::not_served(&format!(
+pub fn needs_image(what: &str) -> E2bError {
+    E2bError::not_served(&format!(
         "{what} in this sandbox, which has no root and no disk. That takes a template that is an image, and a tenant that may have system sessions"
     ))
 }
@@ -184,13 +184,14 @@ pub fn date(ms_since_1970: i64) -> String {
     DateTime::from_timestamp_millis(ms).unwrap_or_default().to_rfc3339_opts(SecondsFormat::Millis, true)
 }
 
-pub fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, Fault> {
-    Query::try_from_uri(uri).map(|query| query.0).map_err(|error| Fault::invalid(error.body_text()))
+pub fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, E2bError> {
+    Query::try_from_uri(uri).map(|query| query.0).map_err(|error| E2bError::invalid(error.body_text()))
 }
 
-pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Fault> {
+pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, E2bError> {
     let json = if json.is_empty() { b"{}" } else { json };
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)).map_err(Fault::invalid)
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
+        .map_err(E2bError::invalid)
 }
 
 /// A request's body. None counts as an empty object.
@@ -198,7 +199,7 @@ pub async fn read_json<T: DeserializeOwned>(
     gateway: &Gateway,
     request: Request,
     most: usize,
-) -> Result<(T, body::Share), Fault> {
+) -> Result<(T, body::Share), E2bError> {
     if axum::body::HttpBody::size_hint(request.body()).exact() != Some(0) {
         body::check_type(&request, "application/json")?;
     }

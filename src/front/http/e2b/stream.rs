@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::Sandbox;
 
 /// For a request's body that may be as large as the sandbox's disk.
@@ -58,20 +58,20 @@ impl Out {
     }
 }
 
-fn unreadable(error: axum::Error) -> Fault {
-    Fault::invalid(format_args!("unreadable body: {error}"))
+fn unreadable(error: axum::Error) -> E2bError {
+    E2bError::invalid(format_args!("unreadable body: {error}"))
 }
 
 /// A request's body that may pause for any time, as a program's input may.
-pub fn unhurried_pieces(body: Body) -> impl Stream<Item = Result<Bytes, Fault>> + Send + Unpin {
+pub fn unhurried_pieces(body: Body) -> impl Stream<Item = Result<Bytes, E2bError>> + Send + Unpin {
     body.into_data_stream().map(|piece| piece.map_err(unreadable)).fuse()
 }
 
 /// A request's body, within bounds on its time.
-pub fn pieces(body: Body) -> impl Stream<Item = Result<Bytes, Fault>> + Send + Unpin {
+pub fn pieces(body: Body) -> impl Stream<Item = Result<Bytes, E2bError>> + Send + Unpin {
     let deadline = Instant::now() + LONGEST_BODY;
     let next = move |mut body: axum::body::BodyDataStream| async move {
-        let late = |_| Fault::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
+        let late = |_| E2bError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly");
         let piece =
             timeout_at(deadline.min(Instant::now() + LONGEST_PAUSE), body.next()).await.map_err(late)?;
         Ok(piece.transpose().map_err(unreadable)?.map(|piece| (piece, body)))

@@ -12,7 +12,7 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Record, Sandbox, USER, needs_image, query};
 use super::transfer::FileQuery;
 use super::{ports, programs, rpc};
@@ -44,8 +44,8 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-fn unauthorized(message: &str) -> Fault {
-    Fault::new(StatusCode::UNAUTHORIZED, message)
+fn unauthorized(message: &str) -> E2bError {
+    E2bError::new(StatusCode::UNAUTHORIZED, message)
 }
 
 /// The port that the request's `Host` names, unless it is one of E2B's own.
@@ -89,20 +89,21 @@ impl Target {
         tenants: &Tenants,
         pass: Option<Pass>,
         request: Request,
-    ) -> Result<Response, Fault> {
+    ) -> Result<Response, E2bError> {
         let (common, (mut request, body)) = (&tenants.common, request.into_parts());
-        let port = self.port.ok_or_else(|| Fault::invalid("E2b-Sandbox-Port must be a port's number"))?;
+        let port = self.port.ok_or_else(|| E2bError::invalid("E2b-Sandbox-Port must be a port's number"))?;
         let (session, record) = find(common, self.id.as_deref(), &request).await?;
         let name = session
             .acts_for
             .as_deref()
             .filter(|name| common.access.may_visit(name, pass.as_ref()))
-            .ok_or_else(Fault::gone)?;
-        let (is_own, path) = (OWN_PORTS.contains(&port), request.uri.path());
+            .ok_or_else(E2bError::gone)?;
+        let is_own = OWN_PORTS.contains(&port);
+        let path = request.uri.path();
         let holds = |header, token: &str| text(&request.headers, header).map(digest) == Some(digest(token));
         if !is_own && pass.as_ref().is_some_and(|pass| pass.in_path) {
             let message = "a page from the sandbox could read a key in its address; send the key as a header";
-            return Err(Fault::new(StatusCode::FORBIDDEN, message));
+            return Err(E2bError::new(StatusCode::FORBIDDEN, message));
         }
         let has_key = common.access.needs_a_key() && pass.is_some_and(|pass| pass.name() == name);
         // The Python SDK sends only the token for ports with its calls about contexts.
@@ -117,24 +118,25 @@ impl Target {
             (false, true) => return Err(unauthorized("send the sandbox's token as X-Access-Token")),
             (false, false) => {
                 let message = "send the sandbox's traffic_access_token as E2B-Traffic-Access-Token";
-                return Err(Fault::new(StatusCode::FORBIDDEN, message));
+                return Err(E2bError::new(StatusCode::FORBIDDEN, message));
             }
         }
         let tenant = tenants.get((name != UNNAMED).then(|| name.into())).await?;
         let gateway = tenant.gateway.clone();
         let is_health_check = is_own && path == "/health";
         if session.paused && (is_health_check || !record.resumes_when_used) {
-            return Err(Fault::gone_because("The sandbox is paused, and connecting to it resumes it"));
+            return Err(E2bError::gone_because("The sandbox is paused, and connecting to it resumes it"));
         }
         // Any user of the daemon can make a session that looks like this tenant's. Only its own connection can tell.
-        let client = gateway.for_errands().await?;
-        client.find_session(&session.session).await?.ok_or_else(Fault::gone)?;
+        let client = gateway.for_operations().await?;
+        client.find_session(&session.session).await?.ok_or_else(E2bError::gone)?;
         let session =
             if session.paused { client.resume_session(&session.session, None).await? } else { session };
         programs::see_to_start(&gateway, &client, &session, &record).await?;
         if !is_own {
             if let Some(mask) = &record.host_mask {
-                let host = mask.replace("${PORT}", &port.to_string()).try_into().map_err(Fault::invalid)?;
+                let host =
+                    mask.replace("${PORT}", &port.to_string()).try_into().map_err(E2bError::invalid)?;
                 request.headers.insert(header::HOST, host);
             }
             [ID, PORT, ACCESS_TOKEN, TRAFFIC_TOKEN]
@@ -161,12 +163,12 @@ impl Target {
     }
 }
 
-async fn find(common: &Common, id: Option<&str>, request: &Parts) -> Result<(SessionInfo, Record), Fault> {
+async fn find(common: &Common, id: Option<&str>, request: &Parts) -> Result<(SessionInfo, Record), E2bError> {
     let with_record = |session: SessionInfo| Record::of(&session).map(|record| (session, record));
     let directory = common.directory().await?;
     if let Some(id) = id {
-        return with_record(directory.look_up_session(id).await?.map_err(Fault::gone_because)?)
-            .ok_or_else(Fault::gone);
+        return with_record(directory.look_up_session(id).await?.map_err(E2bError::gone_because)?)
+            .ok_or_else(E2bError::gone);
     }
     let unsigned = || unauthorized("the URL has no signature of any sandbox");
     query::<FileQuery>(&request.uri)?.signature.ok_or_else(unsigned)?;
@@ -183,9 +185,10 @@ async fn find(common: &Common, id: Option<&str>, request: &Parts) -> Result<(Ses
 }
 
 /// A signature that is right but too old is an error.
-fn is_signed(request: &Parts, record: &Record) -> Result<bool, Fault> {
+fn is_signed(request: &Parts, record: &Record) -> Result<bool, E2bError> {
     let FileQuery { path, username, signature, signature_expiration } = query(&request.uri)?;
-    let (path, user) = (path.unwrap_or_default(), username.unwrap_or_default());
+    let path = path.unwrap_or_default();
+    let user = username.unwrap_or_default();
     let operation = if request.method.is_safe() { "read" } else { "write" };
     let until = signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
     let signed = Sha256::digest(format!("{path}:{operation}:{user}:{}{until}", record.token));

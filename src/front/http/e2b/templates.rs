@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::control::{MAX_BODY_BYTES, ended, look_up};
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::{Setup, date, needs_image, query, read_json, secret};
 use crate::client::{Client, Error};
 use crate::front::clock::now_ms;
@@ -46,15 +46,15 @@ pub struct Base {
     pub is_snapshot: bool,
 }
 
-pub fn new_build_id() -> Result<String, Fault> {
+pub fn new_build_id() -> Result<String, E2bError> {
     let hex = secret(32)?;
     Ok(format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..]))
 }
 
-fn check_word(word: &str) -> Result<(), Fault> {
+fn check_word(word: &str) -> Result<(), E2bError> {
     let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "._-/".contains(c));
     let wrong = || {
-        Fault::invalid(format_args!(
+        E2bError::invalid(format_args!(
             "\"{word:.64}\" cannot be a name or a tag: those have letters, digits and ._-/"
         ))
     };
@@ -67,7 +67,7 @@ fn split(reference: &str) -> (&str, &str) {
 }
 
 /// The template and the tags for a new build that is to be called `reference`.
-pub fn read_names(reference: &str, mut tags: Vec<String>) -> Result<(String, Vec<String>), Fault> {
+pub fn read_names(reference: &str, mut tags: Vec<String>) -> Result<(String, Vec<String>), E2bError> {
     let (template, tag) = split(reference);
     if tags.is_empty() || reference.contains(':') {
         tags.insert(0, tag.into());
@@ -76,8 +76,8 @@ pub fn read_names(reference: &str, mut tags: Vec<String>) -> Result<(String, Vec
     Ok((template.into(), tags))
 }
 
-fn no_such_template(reference: &str) -> Fault {
-    Fault::not_found(format_args!("there is no template \"{reference:.256}\""))
+fn no_such_template(reference: &str) -> E2bError {
+    E2bError::not_found(format_args!("there is no template \"{reference:.256}\""))
 }
 
 impl Build {
@@ -102,7 +102,7 @@ impl Build {
     }
 
     /// Takes the tags from the template's other builds. One that loses its last is removed.
-    pub async fn tag(&self, gateway: &Gateway, client: &Client, tags: &[String]) -> Result<(), Fault> {
+    pub async fn tag(&self, gateway: &Gateway, client: &Client, tags: &[String]) -> Result<(), E2bError> {
         let _alone = gateway.noting.lock().await;
         let (own, others): (Vec<_>, Vec<_>) =
             builds_of(client, &self.template).await?.into_iter().partition(|(build, _)| build.id == self.id);
@@ -113,7 +113,7 @@ impl Build {
     }
 }
 
-async fn untag(client: &Client, builds: Vec<(Build, SnapshotInfo)>, tags: &[String]) -> Result<(), Fault> {
+async fn untag(client: &Client, builds: Vec<(Build, SnapshotInfo)>, tags: &[String]) -> Result<(), E2bError> {
     for (mut build, _) in
         builds.into_iter().filter(|(build, _)| tags.iter().any(|tag| build.tags.contains_key(tag)))
     {
@@ -128,18 +128,18 @@ async fn untag(client: &Client, builds: Vec<(Build, SnapshotInfo)>, tags: &[Stri
 }
 
 /// Oldest first.
-async fn builds(client: &Client) -> Result<Vec<(Build, SnapshotInfo)>, Fault> {
+async fn builds(client: &Client) -> Result<Vec<(Build, SnapshotInfo)>, E2bError> {
     let read =
         |snapshot: SnapshotInfo| Some((serde_json::from_str(snapshot.notes.get(RECORD)?).ok()?, snapshot));
     Ok(client.list_snapshots(None).await?.into_iter().filter_map(read).collect())
 }
 
-async fn builds_of(client: &Client, template: &str) -> Result<Vec<(Build, SnapshotInfo)>, Fault> {
+async fn builds_of(client: &Client, template: &str) -> Result<Vec<(Build, SnapshotInfo)>, E2bError> {
     Ok(builds(client).await?.into_iter().filter(|(build, _)| build.template == template).collect())
 }
 
 /// A build's id can stand for a tag.
-async fn find_build(client: &Client, reference: &str) -> Result<Option<Build>, Fault> {
+async fn find_build(client: &Client, reference: &str) -> Result<Option<Build>, E2bError> {
     let (template, tag) = split(reference);
     let builds = builds_of(client, template).await?.into_iter().map(|(build, _)| build);
     Ok(builds
@@ -149,7 +149,7 @@ async fn find_build(client: &Client, reference: &str) -> Result<Option<Build>, F
 
 impl Base {
     /// The tenant's own template or snapshot, or else the operator's environment.
-    pub async fn find(gateway: &Gateway, client: &Client, info: &Info, name: &str) -> Result<Self, Fault> {
+    pub async fn find(gateway: &Gateway, client: &Client, info: &Info, name: &str) -> Result<Self, E2bError> {
         let saved = |name, setup| Self { environment: Some(name), setup, is_image: true, is_snapshot: true };
         if let Some(build) = find_build(client, name).await? {
             return Ok(saved(build.snapshot(), build.setup));
@@ -162,7 +162,7 @@ impl Base {
             && !USUAL_TEMPLATES.contains(&name)
             && !builds_of(client, template).await?.is_empty()
         {
-            return Err(Fault::not_found(format_args!(
+            return Err(E2bError::not_found(format_args!(
                 "the template {template} has no tag \"{:.256}\"",
                 split(name).1
             )));
@@ -176,8 +176,8 @@ impl Base {
     }
 }
 
-pub async fn exists(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Value>, Fault> {
-    let client = gateway.for_errands().await?;
+pub async fn exists(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Value>, E2bError> {
+    let client = gateway.for_operations().await?;
     let is_own = match name.contains(':') {
         true => find_build(&client, &name).await?.is_some(),
         false => builds_of(&client, &name).await?.iter().any(|(build, _)| !build.tags.is_empty()),
@@ -190,8 +190,9 @@ pub async fn exists(State(gateway): Shared, Path(name): Path<String>) -> Result<
     }
 }
 
-pub async fn describe(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Value>, Fault> {
-    let (client, template) = (gateway.for_errands().await?, split(&name).0);
+pub async fn describe(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Value>, E2bError> {
+    let client = gateway.for_operations().await?;
+    let template = split(&name).0;
     let builds = builds_of(&client, template).await?;
     let ((_, first), (_, last)) = builds.first().zip(builds.last()).ok_or_else(|| no_such_template(&name))?;
     Ok(Json(json!({
@@ -210,8 +211,9 @@ pub async fn describe(State(gateway): Shared, Path(name): Path<String>) -> Resul
 }
 
 /// A name with a tag means only that tag, or the build with that id. Without one it means every build.
-pub async fn remove(State(gateway): Shared, Path(name): Path<String>) -> Result<StatusCode, Fault> {
-    let (client, _alone) = (gateway.for_errands().await?, gateway.noting.lock().await);
+pub async fn remove(State(gateway): Shared, Path(name): Path<String>) -> Result<StatusCode, E2bError> {
+    let client = gateway.for_operations().await?;
+    let _alone = gateway.noting.lock().await;
     let (template, tag) = split(&name);
     let mut builds = builds_of(&client, template).await?;
     if name.contains(':') {
@@ -239,26 +241,30 @@ struct Tagging {
 pub async fn assign_tags(
     State(gateway): Shared,
     request: Request,
-) -> Result<(StatusCode, Json<Value>), Fault> {
+) -> Result<(StatusCode, Json<Value>), E2bError> {
     let (Tagging { name, tags }, _share) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     tags.iter().try_for_each(|tag| check_word(tag))?;
-    let client = gateway.for_errands().await?;
+    let client = gateway.for_operations().await?;
     let build = find_build(&client, &name).await?.ok_or_else(|| no_such_template(&name))?;
     build.tag(&gateway, &client, &tags).await?;
     Ok((StatusCode::CREATED, Json(json!({ "tags": tags, "buildID": build.id }))))
 }
 
-pub async fn remove_tags(State(gateway): Shared, request: Request) -> Result<StatusCode, Fault> {
+pub async fn remove_tags(State(gateway): Shared, request: Request) -> Result<StatusCode, E2bError> {
     let (Tagging { name, tags }, _share) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
-    let (client, _alone) = (gateway.for_errands().await?, gateway.noting.lock().await);
+    let client = gateway.for_operations().await?;
+    let _alone = gateway.noting.lock().await;
     let builds = Some(builds_of(&client, split(&name).0).await?).filter(|builds| !builds.is_empty());
     untag(&client, builds.ok_or_else(|| no_such_template(&name))?, &tags)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }
 
-pub async fn list_tags(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Vec<Value>>, Fault> {
-    let builds = Some(builds_of(&gateway.for_errands().await?, split(&name).0).await?)
+pub async fn list_tags(
+    State(gateway): Shared,
+    Path(name): Path<String>,
+) -> Result<Json<Vec<Value>>, E2bError> {
+    let builds = Some(builds_of(&gateway.for_operations().await?, split(&name).0).await?)
         .filter(|builds| !builds.is_empty());
     let mut listed = Vec::new();
     for (build, _) in builds.ok_or_else(|| no_such_template(&name))? {
@@ -291,7 +297,7 @@ pub async fn create_snapshot(
     State(gateway): Shared,
     Path(id): Path<String>,
     request: Request,
-) -> Result<(StatusCode, Json<Value>), Fault> {
+) -> Result<(StatusCode, Json<Value>), E2bError> {
     let (Filter { name, .. }, _share) = read_json(&gateway, request, MAX_BODY_BYTES).await?;
     let (client, session, record) = look_up(&gateway, &id).await?;
     if !session.system {
@@ -306,10 +312,10 @@ pub async fn create_snapshot(
 }
 
 /// Newest first.
-pub async fn list_snapshots(State(gateway): Shared, uri: Uri) -> Result<Response, Fault> {
+pub async fn list_snapshots(State(gateway): Shared, uri: Uri) -> Result<Response, E2bError> {
     let Filter { sandbox, name, limit, next_token } = query(&uri)?;
     let place = |snapshot: &SnapshotInfo| format!("{:016}{}", snapshot.created_ms, snapshot.snapshot);
-    let mut found = builds(&gateway.for_errands().await?).await?;
+    let mut found = builds(&gateway.for_operations().await?).await?;
     found.reverse();
     found.retain(|(build, snapshot)| {
         let has_name = |name: &String| {

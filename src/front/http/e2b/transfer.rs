@@ -15,7 +15,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::form_names::quoted_file_name;
 use super::sandbox::{Sandbox, query};
 use super::stream::{Out, pieces};
@@ -36,27 +36,27 @@ pub struct FileQuery {
     pub signature_expiration: Option<i64>,
 }
 
-fn path_in(uri: &Uri) -> Result<Option<String>, Fault> {
+fn path_in(uri: &Uri) -> Result<Option<String>, E2bError> {
     Ok(query::<FileQuery>(uri)?.path.filter(|path| !path.is_empty()))
 }
 
-fn no_path() -> Fault {
-    Fault::invalid("give the file's path")
+fn no_path() -> E2bError {
+    E2bError::invalid("give the file's path")
 }
 
 /// Of a header that is repeated, the first value counts.
-fn metadata_in(headers: &HeaderMap) -> Result<BTreeMap<String, String>, Fault> {
+fn metadata_in(headers: &HeaderMap) -> Result<BTreeMap<String, String>, E2bError> {
     let mut found = BTreeMap::new();
     for name in headers.keys() {
         let Some(key) = name.as_str().strip_prefix("x-metadata-") else { continue };
         let value =
-            headers[name].to_str().map_err(|_| Fault::invalid(format_args!("{name} must be ASCII")))?;
+            headers[name].to_str().map_err(|_| E2bError::invalid(format_args!("{name} must be ASCII")))?;
         found.insert(key.into(), value.into());
     }
-    metadata::check(&found).map(|()| found).map_err(Fault::invalid)
+    metadata::check(&found).map(|()| found).map_err(E2bError::invalid)
 }
 
-pub async fn download(Extension(sandbox): Extension<Arc<Sandbox>>, uri: Uri) -> Result<Response, Fault> {
+pub async fn download(Extension(sandbox): Extension<Arc<Sandbox>>, uri: Uri) -> Result<Response, E2bError> {
     let path = sandbox.absolute(&path_in(&uri)?.ok_or_else(no_path)?);
     let first = sandbox.client.read_file(&sandbox.id, &path, 0, CHUNK_BYTES as u64).await?;
     // Under its own type, a page that the sandbox wrote would run in a browser as the gateway's.
@@ -65,7 +65,8 @@ pub async fn download(Extension(sandbox): Extension<Arc<Sandbox>>, uri: Uri) -> 
     response.headers_mut().insert(header::CONTENT_LENGTH, size.into());
     tokio::spawn(async move {
         let send_all = async {
-            let (mut data, mut offset) = (first.data, 0);
+            let mut data = first.data;
+            let mut offset = 0;
             while !data.is_empty() {
                 offset += data.len() as u64;
                 out.send(data.0).await;
@@ -88,7 +89,7 @@ pub async fn download(Extension(sandbox): Extension<Arc<Sandbox>>, uri: Uri) -> 
 pub async fn upload(
     Extension(sandbox): Extension<Arc<Sandbox>>,
     request: Request,
-) -> Result<Json<Vec<Value>>, Fault> {
+) -> Result<Json<Vec<Value>>, E2bError> {
     let (parts, body) = request.into_parts();
     let mut body = pieces(body);
     let stored = store_all(&sandbox, &parts, &mut body).await;
@@ -103,8 +104,8 @@ pub async fn upload(
 async fn store_all(
     sandbox: &Sandbox,
     request: &axum::http::request::Parts,
-    body: &mut (impl Stream<Item = Result<Bytes, Fault>> + Send + Unpin),
-) -> Result<Vec<Value>, Fault> {
+    body: &mut (impl Stream<Item = Result<Bytes, E2bError>> + Send + Unpin),
+) -> Result<Vec<Value>, E2bError> {
     let text = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
     let path = path_in(&request.uri)?;
     let metadata = metadata_in(&request.headers)?;
@@ -112,7 +113,7 @@ async fn store_all(
     let is_gzip = match text(header::CONTENT_ENCODING) {
         None | Some("identity") => false,
         Some("gzip") if boundary.is_none() => true,
-        Some(_) => return Err(Fault::invalid("only a single file can be compressed, and only with gzip")),
+        Some(_) => return Err(E2bError::invalid("only a single file can be compressed, and only with gzip")),
     };
     let Some(boundary) = boundary else {
         return Ok(vec![store(sandbox, &path.ok_or_else(no_path)?, body, is_gzip, &metadata).await?]);
@@ -129,11 +130,13 @@ async fn store_all(
     }
     let all = stream::iter([Ok(start.into())]).chain(held_back(body, &stored_bytes));
     let mut form = multer::Multipart::new(all, boundary);
-    let (mut stored, malformed) =
-        (Vec::new(), |error| Fault::invalid(format_args!("the form is unreadable: {error}")));
+    let mut stored = Vec::new();
+    let malformed = |error| E2bError::invalid(format_args!("the form is unreadable: {error}"));
     while let Some(field) = form.next_field().await.map_err(malformed)? {
         if field.name() != Some("file") || stored.len() == MAX_FILES {
-            return Err(Fault::invalid(format_args!("a form may have {MAX_FILES} fields, each named file")));
+            return Err(E2bError::invalid(format_args!(
+                "a form may have {MAX_FILES} fields, each named file"
+            )));
         }
         let disposition = field.headers().get(header::CONTENT_DISPOSITION);
         let quoted = disposition
@@ -151,7 +154,7 @@ async fn store_all(
 /// The form's parser reads all that is ready, and keeps all until it finds a boundary. So it gets a piece at a time,
 /// and no more once it holds too much.
 fn held_back<'a>(
-    body: &'a mut (impl Stream<Item = Result<Bytes, Fault>> + Send + Unpin),
+    body: &'a mut (impl Stream<Item = Result<Bytes, E2bError>> + Send + Unpin),
     stored_bytes: &'a AtomicU64,
 ) -> impl Stream<Item = Result<Bytes, String>> + Send + 'a {
     let mut given = 0;
@@ -170,12 +173,13 @@ fn held_back<'a>(
 async fn store(
     sandbox: &Sandbox,
     path: &str,
-    pieces: &mut (impl Stream<Item = Result<Bytes, Fault>> + Unpin),
+    pieces: &mut (impl Stream<Item = Result<Bytes, E2bError>> + Unpin),
     is_gzip: bool,
     metadata: &BTreeMap<String, String>,
-) -> Result<Value, Fault> {
-    let (path, mut offset) = (sandbox.absolute(path), 0);
-    let broken = |error| Fault::invalid(format_args!("the body is not gzip: {error}"));
+) -> Result<Value, E2bError> {
+    let path = sandbox.absolute(path);
+    let mut offset = 0;
+    let broken = |error| E2bError::invalid(format_args!("the body is not gzip: {error}"));
     // Without gzip, only its buffer is used.
     let mut unpacker = MultiGzDecoder::new(Vec::new());
     while let Some(piece) = pieces.try_next().await? {

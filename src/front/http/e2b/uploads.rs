@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::fault::Fault;
+use super::error::E2bError;
 use super::sandbox::secret;
 use super::stream::pieces;
 use crate::protocol::ErrorReply;
@@ -65,16 +65,17 @@ pub async fn invite(
     Extension(uploads): Extension<Arc<Uploads>>,
     Path((_, hash)): Path<(String, String)>,
     headers: HeaderMap,
-) -> Result<(StatusCode, Json<Value>), Fault> {
+) -> Result<(StatusCode, Json<Value>), E2bError> {
     let mut all = lock(&uploads.all);
     if hash.len() > MAX_HASH_BYTES {
-        return Err(Fault::invalid(format_args!("a hash may have {MAX_HASH_BYTES} bytes")));
+        return Err(E2bError::invalid(format_args!("a hash may have {MAX_HASH_BYTES} bytes")));
     } else if !all.contains_key(&hash) {
         if all.len() >= MAX_ARCHIVES {
             let message = format!("a tenant may upload {MAX_ARCHIVES} archives in an hour");
-            return Err(Fault::new(StatusCode::TOO_MANY_REQUESTS, message));
+            return Err(E2bError::new(StatusCode::TOO_MANY_REQUESTS, message));
         }
-        let (token, room) = (secret(64)?, uploads.room.clone());
+        let token = secret(64)?;
+        let room = uploads.room.clone();
         let upload = Arc::new(Upload { token, room, archive: None.into(), invited: Instant::now().into() });
         lock(&INVITED).insert(upload.token.clone(), upload.clone());
         all.insert(hash.clone(), upload.clone());
@@ -83,8 +84,8 @@ pub async fn invite(
     let upload = &all[&hash];
     *lock(&upload.invited) = Instant::now();
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    let (scheme, host) =
-        (text("x-forwarded-proto").unwrap_or("http"), text(header::HOST.as_str()).unwrap_or_default());
+    let scheme = text("x-forwarded-proto").unwrap_or("http");
+    let host = text(header::HOST.as_str()).unwrap_or_default();
     let url = format!("{scheme}://{host}{UPLOADS}{}", upload.token);
     Ok((StatusCode::CREATED, Json(json!({ "present": lock(&upload.archive).is_some(), "url": url }))))
 }
@@ -98,20 +99,21 @@ async fn expire(uploads: Arc<Uploads>, hash: String, upload: Arc<Upload>) {
     lock(&uploads.all).remove(&hash);
 }
 
-pub async fn receive(request: Request) -> Result<StatusCode, Fault> {
+pub async fn receive(request: Request) -> Result<StatusCode, E2bError> {
     let token = request.uri().path().strip_prefix(UPLOADS).filter(|_| request.method() == Method::PUT);
     let upload = token
         .and_then(|token| lock(&INVITED).get(token).cloned())
-        .ok_or_else(|| Fault::not_found("no upload has this address"))?;
+        .ok_or_else(|| E2bError::not_found("no upload has this address"))?;
     let broken = |error| ErrorReply::internal(format_args!("cannot keep the upload: {error}"));
     let mut file = tokio::fs::File::from(
         tempfile::tempfile_in(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into())).map_err(broken)?,
     );
-    let (mut body, mut room) = (pieces(request.into_body()), None::<OwnedSemaphorePermit>);
+    let mut body = pieces(request.into_body());
+    let mut room = None::<OwnedSemaphorePermit>;
     while let Some(piece) = body.try_next().await? {
         let more =
             upload.room.clone().try_acquire_many_owned(piece.len().div_ceil(1024) as u32).map_err(|_| {
-                Fault::new(
+                E2bError::new(
                     StatusCode::PAYLOAD_TOO_LARGE,
                     format_args!("a tenant's uploads of the last hour may take {} MiB", MAX_KIB >> 10),
                 )

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::entries::{is_folder, stat};
-use super::fault::Fault;
+use super::error::E2bError;
 use super::rpc::Call;
 use super::sandbox::Sandbox;
 use crate::client::Process;
@@ -52,10 +52,10 @@ impl Drop for Ending {
 }
 
 impl Watcher {
-    async fn start(sandbox: &Sandbox, watched: Watched) -> Result<(u64, Self), Fault> {
+    async fn start(sandbox: &Sandbox, watched: Watched) -> Result<(u64, Self), E2bError> {
         let watched = Watched { path: sandbox.absolute(&watched.path), ..watched };
         if !is_folder(&stat(sandbox, &watched.path).await?) {
-            return Err(Fault::invalid(format_args!("{:?} is not a folder", watched.path)));
+            return Err(E2bError::invalid(format_args!("{:?} is not a folder", watched.path)));
         }
         let script = sandbox.install("watch.py", SCRIPT).await?;
         let mut options = ProcessOptions::argv([script, watched.path.clone(), watched.recursive.to_string()]);
@@ -68,7 +68,7 @@ impl Watcher {
         Ok((number, watcher))
     }
 
-    async fn find(sandbox: &Sandbox, named: &Named) -> Result<Self, Fault> {
+    async fn find(sandbox: &Sandbox, named: &Named) -> Result<Self, E2bError> {
         let as_watcher = |state: ProcessState| {
             let watched = serde_json::from_str(state.note.as_ref()?).ok()?;
             Some(Self {
@@ -79,14 +79,15 @@ impl Watcher {
         };
         let mut all = sandbox.client.list_processes(&sandbox.id).await?.into_iter();
         let found = all.find(|state| state.running && state.process.to_string() == named.watcher_id);
-        found.and_then(as_watcher).ok_or_else(|| Fault::not_found("no such watcher"))
+        found.and_then(as_watcher).ok_or_else(|| E2bError::not_found("no such watcher"))
     }
 
     /// The events in its next answer.
-    async fn hear(&mut self, sandbox: &Sandbox, wait: Option<Duration>) -> Result<Vec<Value>, Fault> {
-        let (mut line, mut complaint) = (Vec::new(), String::new());
+    async fn hear(&mut self, sandbox: &Sandbox, wait: Option<Duration>) -> Result<Vec<Value>, E2bError> {
+        let mut line = Vec::new();
+        let mut complaint = String::new();
         let failed = |why: &str| {
-            Fault::new(StatusCode::INTERNAL_SERVER_ERROR, format_args!("the watcher has failed: {why}"))
+            E2bError::new(StatusCode::INTERNAL_SERVER_ERROR, format_args!("the watcher has failed: {why}"))
         };
         while !line.ends_with(b"\n") {
             let read = self.process.read(self.offset, wait).await?;
@@ -121,7 +122,7 @@ impl Watcher {
     }
 }
 
-pub async fn stream(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), Fault> {
+pub async fn stream(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), E2bError> {
     let (_, mut watcher) = Watcher::start(&sandbox, call.only().await?).await?;
     let _ending = Ending(watcher.process.clone());
     call.send(json!({ "start": {} })).await;
@@ -133,17 +134,17 @@ pub async fn stream(sandbox: Arc<Sandbox>, call: Arc<Call>) -> Result<(), Fault>
     }
 }
 
-pub async fn create(sandbox: &Sandbox, watched: Watched) -> Result<Value, Fault> {
+pub async fn create(sandbox: &Sandbox, watched: Watched) -> Result<Value, E2bError> {
     Ok(json!({ "watcherId": Watcher::start(sandbox, watched).await?.0.to_string() }))
 }
 
-pub async fn poll(sandbox: &Sandbox, named: Named) -> Result<Value, Fault> {
+pub async fn poll(sandbox: &Sandbox, named: Named) -> Result<Value, E2bError> {
     let mut watcher = Watcher::find(sandbox, &named).await?;
     watcher.process.write(b"n", false).await?;
     Ok(json!({ "events": watcher.hear(sandbox, Some(ANSWER_TIME)).await? }))
 }
 
-pub async fn remove(sandbox: &Sandbox, named: Named) -> Result<Value, Fault> {
+pub async fn remove(sandbox: &Sandbox, named: Named) -> Result<Value, E2bError> {
     Watcher::find(sandbox, &named).await?.process.signal(libc::SIGKILL).await?;
     Ok(json!({}))
 }

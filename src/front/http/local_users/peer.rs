@@ -36,7 +36,8 @@ struct Socket {
 }
 
 pub async fn owner(stream: &TcpStream) -> Option<Uid> {
-    let (client, gateway) = (canonical(stream.peer_addr().ok()?), canonical(stream.local_addr().ok()?));
+    let client = canonical(stream.peer_addr().ok()?);
+    let gateway = canonical(stream.local_addr().ok()?);
     let found = match ask_kernel(client, gateway) {
         Some(found) => found,
         None => tokio::task::spawn_blocking(move || search_tables(client, gateway)).await.ok()??,
@@ -59,7 +60,10 @@ fn ask_kernel(client: SocketAddr, gateway: SocketAddr) -> Option<Socket> {
         IpAddr::V6(ip) => ip.octets().into(),
     };
     let family = if client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let (sequence_and_sender, all_states, any_interface, no_cookie) = ([0; 8], [0xff; 4], [0; 4], [0xff; 8]);
+    let sequence_and_sender = [0; 8];
+    let all_states = [0xff; 4];
+    let any_interface = [0; 4];
+    let no_cookie = [0xff; 8];
     let request = [
         &REQUEST_BYTES.to_ne_bytes()[..],
         &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
@@ -111,7 +115,8 @@ mod tests {
     fn the_tables_name_the_owner_of_an_open_socket_only() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let (client, gateway) = (stream.local_addr().unwrap(), stream.peer_addr().unwrap());
+        let client = stream.local_addr().unwrap();
+        let gateway = stream.peer_addr().unwrap();
         let found = search_tables(client, gateway).unwrap();
         assert_eq!((found.state, found.uid), (TcpState::Established, nix::unistd::geteuid().as_raw()));
         assert!(

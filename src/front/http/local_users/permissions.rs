@@ -84,7 +84,9 @@ impl File {
     fn admits(&self, uid: u32, groups: &[Gid]) -> bool {
         let grants = |permissions: u32| permissions & self.needed != 0;
         // With a list, the group's bits of the mode are a mask on its entries.
-        let (for_owner, for_group, for_others) = (self.mode >> 6, self.mode >> 3, self.mode);
+        let for_owner = self.mode >> 6;
+        let for_group = self.mode >> 3;
+        let for_others = self.mode;
         if uid == self.uid {
             return grants(for_owner);
         }

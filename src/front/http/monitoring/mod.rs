@@ -24,7 +24,8 @@ async fn health(State(gateway): Shared) -> Result<Json<Value>, Refusal> {
 }
 
 async fn metrics(State(gateway): Shared) -> Result<impl IntoResponse, Refusal> {
-    let (info, mut sessions) = (gateway.info().await, Vec::new());
+    let info = gateway.info().await;
+    let mut sessions = Vec::new();
     if let (Some(_), Ok(connected)) = (&info, gateway.client.try_connected().await) {
         sessions = connected.client.list_sessions().await.unwrap_or_default();
     }

@@ -63,7 +63,9 @@ fn parse(fields: &Object) -> Result<(RunRequest, Fetch), String> {
 
 async fn run(gateway: &Gateway, mut request: RunRequest, fetch: &Fetch) -> Result<Value, Error> {
     let info = gateway.in_turn(gateway.client.connected()).await?.info;
-    let (limits, ceilings, mut notes) = (&mut request.limits, info.ceilings, Vec::new());
+    let limits = &mut request.limits;
+    let ceilings = info.ceilings;
+    let mut notes = Vec::new();
     lower(&mut limits.wall_ms, ceilings.wall_ms, "run_timeout", "ms", &mut notes);
     lower(&mut limits.compile_ms, ceilings.compile_ms, "compile_timeout", "ms", &mut notes);
     lower(&mut limits.memory_mb, ceilings.memory_mb, "memory_limit_MB", "MiB", &mut notes);

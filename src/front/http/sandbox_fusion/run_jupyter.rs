@@ -55,7 +55,8 @@ impl Notebook {
     }
 
     async fn run(self, gateway: &Gateway) -> Result<Value, Error> {
-        let (mut total_ms, mut notes) = (Some(self.total_ms), Vec::new());
+        let mut total_ms = Some(self.total_ms);
+        let mut notes = Vec::new();
         let ceilings = gateway.client.connected().await?.info.ceilings;
         lower(&mut total_ms, ceilings.wall_ms, "total_timeout", "ms", &mut notes);
         let options = &SessionOptions { idle_ms: Some(IDLE_MS), ..SessionOptions::default() };
@@ -66,8 +67,12 @@ impl Notebook {
                 .await?;
         }
         // Only the time that the daemon charges is used up, so a busy host changes no outcome.
-        let (mut cells, mut used_ms, mut real_ms, mut reply_bytes) = (Vec::new(), 0, 0, 0);
-        let (mut status, mut return_code) = (FINISHED, Some(0));
+        let mut cells = Vec::new();
+        let mut used_ms = 0;
+        let mut real_ms = 0;
+        let mut reply_bytes = 0;
+        let mut status = FINISHED;
+        let mut return_code = Some(0);
         for (number, code) in (1..).zip(self.cells) {
             let left_ms = total_ms.unwrap_or(0).saturating_sub(used_ms);
             if left_ms == 0 {

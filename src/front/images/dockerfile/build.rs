@@ -47,8 +47,8 @@ impl Project {
     /// For a context whose sender has left out what it ignores. It must send the Dockerfile and `.dockerignore` all the
     /// same, so those are deleted here if they are ignored.
     pub fn sent(file: &Path, context: &Path, arguments: Variables, target: Option<&str>) -> Result<Self> {
-        let (project, ignore) =
-            (Self::whole(file, context, arguments, target)?, Ignore::read(file, context)?);
+        let project = Self::whole(file, context, arguments, target)?;
+        let ignore = Ignore::read(file, context)?;
         for path in [file, &context.join(".dockerignore")] {
             if path.strip_prefix(context).is_ok_and(|name| ignore.has(name)) {
                 fs::remove_file(path)?;
@@ -122,13 +122,16 @@ impl<F> State<F> {
 
 impl<B: Backend> Builder<'_, B> {
     fn build(mut self) -> Result<(B::Files, Image)> {
-        let (plan, sessions) = (&self.project.plan, self.sessions);
-        let (total, mut count) = (plan.lines().count(), 0);
+        let plan = &self.project.plan;
+        let sessions = self.sessions;
+        let total = plan.lines().count();
+        let mut count = 0;
         let mut announce = |line: &Line| {
             count += 1;
             sessions.say(format_args!("[{count}/{total}] {}", line.summary()));
         };
-        let (mut built, mut last) = (HashMap::new(), Default::default());
+        let mut built = HashMap::new();
+        let mut last = Default::default();
         for index in plan.needed.iter().copied() {
             let stage = &plan.stages[index];
             announce(&stage.from);
@@ -175,7 +178,8 @@ impl<B: Backend> Builder<'_, B> {
         state: &mut State<B::Files>,
         built: &HashMap<usize, State<B::Files>>,
     ) -> Result<()> {
-        let (variables, escape) = (state.variables(), step.line.escape);
+        let variables = state.variables();
+        let escape = step.line.escape;
         let word = |text: &String| expand(text, &variables, escape);
         let pairs = |pairs: &[(String, String)]| -> Result<Vec<_>> {
             pairs.iter().map(|(name, value)| Ok((word(name)?, word(value)?))).collect()

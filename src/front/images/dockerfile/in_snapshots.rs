@@ -123,7 +123,8 @@ impl InSnapshots<'_> {
 
 /// The paths in a session that a source means.
 async fn find(session: &Session, source: &str) -> Result<Vec<String>> {
-    let (client, id) = (session.client(), session.id());
+    let client = session.client();
+    let id = session.id();
     let list = async |folder: &Path| {
         let entries = client.list_folder(id, &folder.to_string_lossy()).await.unwrap_or_default();
         entries.into_iter().map(|entry| entry.name.into()).collect()
@@ -197,7 +198,8 @@ impl Backend for InSnapshots<'_> {
 
     fn pack_stage(&mut self, stage: &Saved, sources: &[&String], parcel: &mut Parcel) -> Result<()> {
         self.sessions.with_files(&stage.name, async |session| {
-            let (client, id) = (session.client(), session.id());
+            let client = session.client();
+            let id = session.id();
             for source in sources {
                 for path in find(session, source).await? {
                     let is_folder = match client

@@ -116,7 +116,8 @@ impl Instruction {
 
 /// The options, which must be among the `known`, and what follows them.
 fn flags<'a>(line: &'a Line, known: &[&str]) -> Result<(Flags<'a>, &'a str)> {
-    let (mut flags, mut rest) = (Vec::new(), line.rest.as_str());
+    let mut flags = Vec::new();
+    let mut rest = line.rest.as_str();
     while rest.starts_with("--") {
         let word = split(rest, line.escape)[0];
         let (name, value) = word[2..].split_once('=').unwrap_or((&word[2..], ""));
@@ -168,7 +169,8 @@ fn run(line: &Line) -> Result<Run> {
         ensure!(kind == "cache", "RUN --mount=type={kind} is not supported");
         ensure!(field(&["from"]).is_none(), "RUN --mount with from is not supported");
         let target = field(&["target", "dst", "destination"]).context("the mount has no target")?.into();
-        let (uid, gid) = (field(&["uid"]), field(&["gid"]));
+        let uid = field(&["uid"]);
+        let gid = field(&["gid"]);
         let owner = uid.or(gid).map(|_| format!("{}:{}", uid.unwrap_or("0"), gid.unwrap_or("0")));
         caches.push(Cache { target, owner, mode: field(&["mode"]).map(String::from) });
     }

@@ -40,7 +40,8 @@ pub fn read(text: &str) -> Result<Vec<Line>> {
     let text = text.trim_start_matches('\u{feff}');
     let escape = directives(text)?;
     let is_skipped = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
-    let (mut lines, mut read) = ((1..).zip(text.lines()), Vec::new());
+    let mut lines = (1..).zip(text.lines());
+    let mut read = Vec::new();
     while let Some((number, mut part)) = lines.find(|(_, line)| !is_skipped(line)) {
         let mut whole = String::new();
         loop {
@@ -55,7 +56,8 @@ pub fn read(text: &str) -> Result<Vec<Line>> {
             }
         }
         let (keyword, rest) = first_word(&whole);
-        let (keyword, rest) = (keyword.to_ascii_uppercase(), rest.to_owned());
+        let keyword = keyword.to_ascii_uppercase();
+        let rest = rest.to_owned();
         let acting =
             if keyword == "ONBUILD" { first_word(&rest).0.to_ascii_uppercase() } else { keyword.clone() };
         let mut heredocs =
@@ -104,7 +106,8 @@ fn directives(text: &str) -> Result<char> {
 
 /// The heredocs that an instruction opens, still without their bodies.
 fn markers(rest: &str) -> Vec<Heredoc> {
-    let (mut words, mut found) = (split(rest, '\\').into_iter(), Vec::new());
+    let mut words = split(rest, '\\').into_iter();
+    let mut found = Vec::new();
     // Within `$(( ))` it is a shift.
     let mut is_arithmetic = false;
     while let Some(word) = words.next() {

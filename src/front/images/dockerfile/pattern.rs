@@ -6,7 +6,8 @@ use regex::Regex;
 /// Matches a whole text. In a path, only `**` crosses a slash.
 pub fn compile(pattern: &str, is_path: bool) -> Result<Regex> {
     let any = if is_path { "[^/]" } else { "." };
-    let (mut rest, mut regex) = (pattern.chars().peekable(), String::new());
+    let mut rest = pattern.chars().peekable();
+    let mut regex = String::new();
     let literal = |c: char| regex::escape(&c.to_string());
     while let Some(c) = rest.next() {
         match c {

@@ -209,7 +209,8 @@ impl Sessions {
 
     /// Waits while other sessions hold the room for it, as those of other builds may.
     async fn open(&self, client: &Client, options: &SessionOptions) -> Result<Session> {
-        let (mut has_reloaded, mut waits) = (false, 0);
+        let mut has_reloaded = false;
+        let mut waits = 0;
         loop {
             let error = match Session::open(client, options).await {
                 Ok(session) if waits == 0 => return Ok(session),
@@ -238,7 +239,8 @@ impl Sessions {
 
     /// As the step's user if it may, and else as root.
     async fn make_caches(&self, session: &Session, caches: &[(PathBuf, Cache)]) -> Result<()> {
-        let (client, as_root) = (session.client(), session.client().clone().with_file_user(Some("0")));
+        let client = session.client();
+        let as_root = session.client().clone().with_file_user(Some("0"));
         for (folder, cache) in caches {
             let path = format!("/{}", folder.display());
             if client.make_folder(session.id(), &path).await.is_err() {
@@ -263,12 +265,14 @@ impl Sessions {
         program: ProcessOptions,
         mut stdout: Option<Sink<'_>>,
     ) -> Result<()> {
-        let (client, program) = (session.client(), ProcessOptions { lossless: true, ..program });
+        let client = session.client();
+        let program = ProcessOptions { lossless: true, ..program };
         let process =
             client.process(session.id(), client.start_process(session.id(), &program).await?.process);
         // It may have ended already.
         let _ = process.write(b"", true).await;
-        let (mut offset, mut hint) = (0, "");
+        let mut offset = 0;
+        let mut hint = "";
         let ended = loop {
             let read = process.read(offset, None).await?;
             for piece in &read.output {

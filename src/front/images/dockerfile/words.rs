@@ -16,7 +16,10 @@ const MAX_NESTING: usize = 32;
 
 /// Splits at spaces that are neither quoted nor escaped. The words keep their quotes.
 pub fn split(text: &str, escape: char) -> Vec<&str> {
-    let (mut words, mut start, mut quote, mut is_escaped) = (Vec::new(), 0, None, false);
+    let mut words = Vec::new();
+    let mut start = 0;
+    let mut quote = None;
+    let mut is_escaped = false;
     for (at, c) in text.char_indices() {
         if std::mem::take(&mut is_escaped) {
             continue;

@@ -19,7 +19,8 @@ pub(super) fn fail(result: &mut RunResult, status: Status, why: impl Into<String
 
 /// What is wrong with `output`, if anything. The answer itself is not quoted.
 pub fn output_mistake(output: &Output, expected: &[u8], rule: Rule) -> Option<String> {
-    let (how, tolerance) = (rule.compare.unwrap_or_default(), rule.tolerance.unwrap_or(DEFAULT_TOLERANCE));
+    let how = rule.compare.unwrap_or_default();
+    let tolerance = rule.tolerance.unwrap_or(DEFAULT_TOLERANCE);
     difference(&output.kept, expected, how, tolerance)
         .map(|place| format!("The output differs from the expected answer at {place}."))
         .or_else(|| output.is_cut().then(|| "The output is far longer than the expected answer.".into()))

@@ -1,11 +1,11 @@
 //! The verdict on all of a request's cases.
 
-use super::halt::Halt;
+use super::early_end::EarlyEnd;
 use crate::protocol::{RunResult, Status};
 
 /// For an interpreted program that cannot be parsed, from the case that showed it.
-pub fn unparsable(case: &RunResult) -> Halt {
-    Halt::Verdict(Box::new(RunResult {
+pub fn unparsable(case: &RunResult) -> EarlyEnd {
+    EarlyEnd::Verdict(Box::new(RunResult {
         status: Status::CompileError,
         message: Some("The program could not be parsed; the messages are on stderr.".into()),
         exit_code: case.exit_code,

@@ -1,6 +1,6 @@
 //! Putting what a budget has stopped into words.
 
-use super::halt::Halt;
+use super::early_end::EarlyEnd;
 use crate::config::network::Destination;
 use crate::ipc::init::{Attempt, Attempted};
 use crate::languages::rules::Refusal;
@@ -57,7 +57,7 @@ pub fn refuse(result: &mut RunResult, Refusal { effect, message }: Refusal) {
 }
 
 /// For code that imports `module`, which `lists` rule out.
-pub fn refuse_import(module: &str, lists: &ImportLists) -> Halt {
+pub fn refuse_import(module: &str, lists: &ImportLists) -> EarlyEnd {
     let rule = match &lists.allowed {
         Some(allowed) if allowed.is_empty() => "; no import is".into(),
         Some(allowed) => format!("; these are: {:.1000}", allowed.join(", ")),
@@ -67,5 +67,5 @@ pub fn refuse_import(module: &str, lists: &ImportLists) -> Halt {
         format!("The code was not run because it imports {module:.200}, which is not allowed{rule}.");
     let mut result = RunResult::default();
     refuse(&mut result, Refusal { effect: format!("import:{module:.200}"), message });
-    Halt::Verdict(result.into())
+    EarlyEnd::Verdict(result.into())
 }

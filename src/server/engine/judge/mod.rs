@@ -3,8 +3,8 @@
 mod answer;
 mod assertions;
 mod cases;
+mod early_end;
 mod effects;
-mod halt;
 mod opinion;
 mod process;
 #[cfg(test)]
@@ -13,7 +13,7 @@ mod tests;
 pub use answer::{judge_call, output_mistake, wrong_answer};
 pub use assertions::judge_tests;
 pub use cases::{count_cases, sum_up, unparsable};
+pub use early_end::EarlyEnd;
 pub use effects::refuse_import;
-pub use halt::Halt;
 pub use opinion::{Feedback, Opinion, accepts, judge_failed, judge_interaction};
 pub use process::{Policy, Role, judge};

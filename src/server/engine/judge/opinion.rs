@@ -129,7 +129,7 @@ impl Opinion {
                     }
                 }
             }
-            Says::Cancelled => (Status::Cancelled, Some(super::halt::CANCELLED.into())),
+            Says::Cancelled => (Status::Cancelled, Some(super::early_end::CANCELLED.into())),
             Says::Broken(how) => {
                 return Err(judge_failed(
                     who,

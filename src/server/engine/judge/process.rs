@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
 use super::answer::fail;
+use super::early_end::CANCELLED;
 use super::effects::{refusal, refuse};
-use super::halt::CANCELLED;
 use crate::config::limits::Bounds;
 use crate::config::runtime::Kind;
 use crate::ipc::init::TimeLimit;
@@ -53,7 +53,8 @@ enum Cause {
 pub fn judge(mut facts: Facts, policy: Policy) -> Result<RunResult, ErrorReply> {
     let cause = cause(&facts, policy)?;
     let exec_errno = facts.ended.exec_errno.filter(|_| cause != Some(Cause::Memory));
-    let (never_began, refused) = (facts.ended.never_began, facts.ended.refused.take());
+    let never_began = facts.ended.never_began;
+    let refused = facts.ended.refused.take();
     let cell_ended_alive = facts.status.is_none() && !facts.jail_died;
     let report = facts.reports.pop();
     if let Role::Tool { .. } = policy.role {
@@ -92,7 +93,8 @@ pub fn judge(mut facts: Facts, policy: Policy) -> Result<RunResult, ErrorReply> 
 }
 
 fn cause(facts: &Facts, policy: Policy) -> Result<Option<Cause>, ErrorReply> {
-    let (ended, unjudged) = (&facts.ended, |why: &str| Err(ErrorReply::internal(why)));
+    let ended = &facts.ended;
+    let unjudged = |why: &str| Err(ErrorReply::internal(why));
     match facts.shortage {
         Some(Shortage::Host) => {
             return unjudged("the host ran out of memory and killed the run, which was within its own limit");
@@ -153,7 +155,8 @@ fn figures(facts: Facts, cause: Option<Cause>, policy: Policy) -> RunResult {
     ];
     let hits = hits.into_iter().filter_map(|(name, hit)| hit.then_some(name));
     let earlier = ended.refused_earlier.map(|attempt| {
-        let (action, effect) = (attempt.describe(), attempt.effect());
+        let action = attempt.describe();
+        let effect = attempt.effect();
         format!("Before this run, the session's processes were stopped when one tried to {action}, which needs {effect}.")
     });
     let killed = facts.earlier_shortage.map(|why| format!("Before this run, a process was killed: {why}."));

@@ -51,8 +51,9 @@ fn verdict(role: Role, changes: &[Change]) -> String {
 
 #[test]
 fn facts_come_to_their_verdicts() {
-    let (program, named, compiler) =
-        (Role::Program(None), Role::Program(Some("x")), Role::Tool { too_many_files: false });
+    let program = Role::Program(None);
+    let named = Role::Program(Some("x"));
+    let compiler = Role::Tool { too_many_files: false };
     let table: &[(Role, &[Change], &str)] = &[
         (program, &[], "ok"),
         (program, &[EXIT_3], "error"),

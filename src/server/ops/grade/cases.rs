@@ -16,7 +16,8 @@ pub async fn judge(
     mut request: RunRequest,
 ) -> Result<Graded, ErrorReply> {
     let Comparison { compare, tolerance, checker, interactor } = comparison(grader, tests);
-    let (prelude, is_python) = (grader.prelude(""), attempt.language == "python");
+    let prelude = grader.prelude("");
+    let is_python = attempt.language == "python";
     let sample = grader.sample(&prelude, attempt.solution);
     let usual =
         if is_python && interactor.is_none() { CaseIsolation::Interpreter } else { CaseIsolation::Process };

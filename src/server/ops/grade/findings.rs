@@ -1,10 +1,10 @@
-//! What the trial of a problem has shown.
+//! What the validation of a problem has shown.
 
 use crate::grading::problem::Problem;
 use crate::languages::python::testing::Plan;
 
 #[derive(Default)]
-pub struct Trial {
+pub struct Validation {
     pub plan: Plan,
     pub same_process: bool,
     /// How many tests a sample must pass at least.
@@ -13,7 +13,7 @@ pub struct Trial {
     pub is_too_tight: bool,
 }
 
-impl Trial {
+impl Validation {
     /// The names that a solution is to define.
     pub fn wanted<'a>(&'a self, problem: &'a Problem) -> Vec<&'a str> {
         let named = problem.entry_point.iter().filter(|_| self.plan.names.is_empty());

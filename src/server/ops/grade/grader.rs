@@ -1,13 +1,13 @@
 //! The terms on which a problem's solutions are judged: its rule, as far as the user has not changed that.
 
-use super::findings::Trial;
+use super::findings::Validation;
 use super::memory::{Hash, Memory};
 use crate::grading::problem::Problem;
 use crate::grading::python::Sample;
 use crate::protocol::{ErrorReply, Grade, GradeOptions, Limits, RunRequest, RunResult, Status};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::context::Engine;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use std::sync::Arc;
 
 /// mxeval's time for a compiler.
@@ -32,7 +32,7 @@ pub struct Attempt<'a> {
     /// Prompt included.
     pub solution: &'a str,
     pub partial: bool,
-    pub trial: &'a Trial,
+    pub validation: &'a Validation,
 }
 
 /// A grade, and whether any test ran out of memory.
@@ -51,8 +51,8 @@ impl Grader<'_> {
     /// A request that lacks only its code and its time.
     pub fn request(&self, language: &str, memory_mb: Option<u64>) -> RunRequest {
         let ceilings = self.engine.config.ceilings();
-        let (compile_ms, output_bytes) =
-            (COMPILE_MS.min(ceilings.compile_ms), OUTPUT_BYTES.min(ceilings.output_bytes));
+        let compile_ms = COMPILE_MS.min(ceilings.compile_ms);
+        let output_bytes = OUTPUT_BYTES.min(ceilings.output_bytes);
         RunRequest {
             language: Some(language.into()),
             environment: self.environment.map(Into::into),
@@ -100,9 +100,9 @@ impl Grader<'_> {
 }
 
 /// Nobody waits for a run that they have cancelled, so that ends the request.
-pub fn finished(outcome: Result<RunResult, Halt>) -> Result<RunResult, ErrorReply> {
-    match outcome.or_else(Halt::into_reply)? {
-        result if result.status == Status::Cancelled => Err(Halt::cancelled().into_error()),
+pub fn finished(outcome: Result<RunResult, EarlyEnd>) -> Result<RunResult, ErrorReply> {
+    match outcome.or_else(EarlyEnd::into_reply)? {
+        result if result.status == Status::Cancelled => Err(EarlyEnd::cancelled().into_error()),
         result => Ok(result),
     }
 }

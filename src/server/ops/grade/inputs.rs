@@ -22,7 +22,8 @@ pub async fn judge(
 ) -> Result<Grade, ErrorReply> {
     let entry_point = grader.problem.entry_point.as_deref().unwrap_or_default();
     let task = format!("Task({}, {}, {:?})", literal(entry_point), tests.mbpp_number, tests.atol);
-    let (seconds, total_ms) = (grader.wall_ms() as f64 / 1000.0, LEAST_TOTAL_MS.max(grader.wall_ms()));
+    let seconds = grader.wall_ms() as f64 / 1000.0;
+    let total_ms = LEAST_TOTAL_MS.max(grader.wall_ms());
     let loader = grader.sample(&grader.prelude(""), attempt.solution).loader(&[entry_point]);
     let total = total_ms / 1000;
     let code = format!(

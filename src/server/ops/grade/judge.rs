@@ -16,7 +16,8 @@ pub async fn judge(
     bench: &mut Bench,
 ) -> Result<Grade, ErrorReply> {
     let config = &grader.engine.config;
-    let (usual, ceiling) = (config.defaults().memory_mb, config.ceilings().memory_mb);
+    let usual = config.defaults().memory_mb;
+    let ceiling = config.ceilings().memory_mb;
     let allowed = grader.problem.rule.memory_mb.map(|mb| mb.max(LEAST_MEMORY_MB).min(ceiling));
     // A jail's memory is set aside, so asking for all that is allowed at once would leave cores idle.
     let first = grader.options.memory_mb.or(allowed.filter(|mb| *mb < usual));
@@ -30,7 +31,7 @@ pub async fn judge(
     }
     let missing_module =
         outcome::missing_module(&graded.grade).filter(|name| !grader.hides_packages() || name == "numpy");
-    Ok(Grade { missing_module, same_process: attempt.trial.same_process, ..graded.grade })
+    Ok(Grade { missing_module, same_process: attempt.validation.same_process, ..graded.grade })
 }
 
 async fn judge_within(

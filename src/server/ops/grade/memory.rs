@@ -1,4 +1,4 @@
-//! What grading holds in the server, and the bounds on it: the rows in use, and what their trials have shown.
+//! What grading holds in the server, and the bounds on it: the rows in use, and what their validations have shown.
 
 use std::fs::File;
 use std::num::NonZeroUsize;
@@ -8,14 +8,14 @@ use lru::LruCache;
 use sha2::{Digest, Sha256};
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
-use super::findings::Trial;
+use super::findings::Validation;
 use super::outcome::fault;
 use crate::grading::problem::{Problem, Tests};
 use crate::grading::{layouts, row};
 use crate::ipc::memory_file::read_part;
 use crate::protocol::{Data, ErrorReply, GradeOptions, GradeRequest};
 use crate::server::clients::peer::Caller;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::ops::case_shape::Shape;
 use crate::server::ops::test_sets::TestSets;
 use crate::server::util::{cannot, heavy, lock};
@@ -26,7 +26,7 @@ const PROBLEMS_MB: usize = 1024;
 /// How many rows are being read at once, which takes a few times their size.
 const READERS: usize = 2;
 const TRIALS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// A trial with a larger plan is not remembered.
+/// A validation with a larger plan is not remembered.
 const TRIAL_BYTES: usize = 8 << 10;
 
 pub type Hash = [u8; 32];
@@ -34,13 +34,14 @@ pub type Hash = [u8; 32];
 pub struct Memory {
     readers: Semaphore,
     megabytes: Semaphore,
-    trials: Mutex<LruCache<Hash, Arc<OnceCell<Arc<Trial>>>>>,
+    validations: Mutex<LruCache<Hash, Arc<OnceCell<Arc<Validation>>>>>,
 }
 
 impl Default for Memory {
     fn default() -> Self {
-        let (readers, megabytes) = (Semaphore::new(READERS), Semaphore::new(PROBLEMS_MB));
-        Self { readers, megabytes, trials: LruCache::new(TRIALS).into() }
+        let readers = Semaphore::new(READERS);
+        let megabytes = Semaphore::new(PROBLEMS_MB);
+        Self { readers, megabytes, validations: LruCache::new(TRIALS).into() }
     }
 }
 
@@ -85,7 +86,7 @@ impl Source {
             Ok((layout.name, layouts::read(layout, &row)?))
         };
         let (layout, problem) = read().map_err(|cause: String| fault(cause))?;
-        let mut needs_trial = true;
+        let mut needs_validation = true;
         match &problem.tests {
             Tests::Unusable(cause) => return Err(fault(cause)),
             Tests::Cases(tests) => {
@@ -94,7 +95,7 @@ impl Source {
                     .into_iter()
                     .try_for_each(|(index, case)| Shape::default().add(index, case))
                     .map_err(fault)?;
-                needs_trial = tests
+                needs_validation = tests
                     .own
                     .checker
                     .as_ref()
@@ -104,7 +105,7 @@ impl Source {
             }
             _ => {}
         }
-        let hash = if needs_trial { hash(&[json.as_bytes()]) } else { Hash::default() };
+        let hash = if needs_validation { hash(&[json.as_bytes()]) } else { Hash::default() };
         Ok(Loaded { problem, layout, hash, _room: None })
     }
 }
@@ -136,7 +137,7 @@ impl Memory {
     ) -> Result<Loaded<'_>, ErrorReply> {
         let wait = async |semaphore, count| {
             let permit = caller.cancel.run_until_cancelled(Semaphore::acquire_many(semaphore, count)).await;
-            permit.and_then(Result::ok).ok_or_else(|| Halt::cancelled().into_error())
+            permit.and_then(Result::ok).ok_or_else(|| EarlyEnd::cancelled().into_error())
         };
         let mut room = None;
         loop {
@@ -153,16 +154,16 @@ impl Memory {
         }
     }
 
-    /// Requests that come at once share one trial. One that fails is forgotten, since the host may be mended.
+    /// Requests that come at once share one validation. One that fails is forgotten, since the host may be mended.
     pub async fn remember(
         &self,
         key: Hash,
-        trial: impl Future<Output = Result<Trial, ErrorReply>>,
-    ) -> Result<Arc<Trial>, ErrorReply> {
-        let cell = lock(&self.trials).get_or_insert(key, Arc::default).clone();
-        let outcome = cell.get_or_try_init(|| async { trial.await.map(Arc::new) }).await.cloned();
-        if outcome.as_ref().is_ok_and(|trial| trial.plan.bytes() > TRIAL_BYTES) {
-            lock(&self.trials).pop(&key);
+        validation: impl Future<Output = Result<Validation, ErrorReply>>,
+    ) -> Result<Arc<Validation>, ErrorReply> {
+        let cell = lock(&self.validations).get_or_insert(key, Arc::default).clone();
+        let outcome = cell.get_or_try_init(|| async { validation.await.map(Arc::new) }).await.cloned();
+        if outcome.as_ref().is_ok_and(|validation| validation.plan.bytes() > TRIAL_BYTES) {
+            lock(&self.validations).pop(&key);
         }
         outcome
     }

@@ -10,7 +10,7 @@ mod outcome;
 mod program;
 mod python;
 mod request;
-mod trial;
+mod validation;
 
 pub use memory::Memory;
 pub use request::grade;

@@ -15,8 +15,8 @@ pub async fn judge(
     solution: &str,
     request: RunRequest,
 ) -> Result<Grade, ErrorReply> {
-    let (language, proof) =
-        (request.language.as_deref().unwrap_or_default(), format!("{WORKSPACE}/{}", random_id()?));
+    let language = request.language.as_deref().unwrap_or_default();
+    let proof = format!("{WORKSPACE}/{}", random_id()?);
     let code =
         Code { language, solution: &(tests.prepare)(solution), tests: &tests.text, dialect: tests.dialect };
     let code =

@@ -5,7 +5,7 @@ use super::outcome;
 use crate::grading::problem::PythonTests;
 use crate::languages::python::testing::{End, Manner, Orders, Report};
 use crate::protocol::{ErrorReply, Grade, Limits, RunRequest, RunResult, Status, Verdict};
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::ops::judging::{Bench, Tested};
 
 pub async fn judge(
@@ -15,12 +15,14 @@ pub async fn judge(
     request: RunRequest,
     bench: &mut Bench,
 ) -> Result<Graded, ErrorReply> {
-    let plan = &attempt.trial.plan;
-    let (prelude, names) = (grader.prelude(&plan.shared_code), attempt.trial.wanted(grader.problem));
+    let plan = &attempt.validation.plan;
+    let prelude = grader.prelude(&plan.shared_code);
+    let names = attempt.validation.wanted(grader.problem);
     let request =
         RunRequest { code: Some(grader.sample(&prelude, attempt.solution).as_module(&names)), ..request };
     let mut graded = judge_on(grader, &tests.orders, attempt, &request, bench).await?;
-    let (grade, expected) = (&mut graded.grade, attempt.trial.tests);
+    let grade = &mut graded.grade;
+    let expected = attempt.validation.tests;
     // It has kept some of the tests from being found or run.
     if grade.total < expected {
         if grade.verdict == Verdict::Passed {
@@ -36,10 +38,8 @@ pub async fn judge(
         false => is_passed.into(),
     };
     if !tests.base.is_empty() {
-        let (base, attempt) = (
-            Orders { sources: tests.base.clone(), ..tests.orders.clone() },
-            Attempt { partial: false, ..attempt },
-        );
+        let base = Orders { sources: tests.base.clone(), ..tests.orders.clone() };
+        let attempt = Attempt { partial: false, ..attempt };
         let passes = is_passed
             || judge_on(grader, &base, attempt, &request, bench).await?.grade.verdict == Verdict::Passed;
         grade.base_passed = Some(passes);
@@ -55,23 +55,27 @@ async fn judge_on(
     request: &RunRequest,
     bench: &mut Bench,
 ) -> Result<Graded, ErrorReply> {
-    let Attempt { trial, partial, .. } = attempt;
+    let Attempt { validation, partial, .. } = attempt;
     let test_ms = Some(grader.wall_ms()).filter(|_| grader.problem.rule.is_per_test);
     // Loading has the time of one more test.
     let for_all = test_ms.map(|each| {
-        each.saturating_mul(trial.tests.max(100) + 1).min(grader.options.total_ms.unwrap_or(u64::MAX))
+        each.saturating_mul(validation.tests.max(100) + 1).min(grader.options.total_ms.unwrap_or(u64::MAX))
     });
     let mut left_ms = for_all.map_or(grader.wall_ms(), |all| grader.within_ceiling(all));
-    let (same_process, guard) = (trial.same_process, !grader.options.same_process);
+    let same_process = validation.same_process;
+    let guard = !grader.options.same_process;
     let mut manner = Manner {
-        plan: Some(&trial.plan),
+        plan: Some(&validation.plan),
         same_process,
         guard,
         keep_going: partial,
         test_ms,
         ..Manner::default()
     };
-    let (mut whole, mut passed, mut skipped, mut lacked_memory) = (None::<Grade>, 0, 0, false);
+    let mut whole = None::<Grade>;
+    let mut passed = 0;
+    let mut skipped = 0;
+    let mut lacked_memory = false;
     loop {
         let request =
             RunRequest { limits: Limits { wall_ms: Some(left_ms), ..request.limits }, ..request.clone() };
@@ -103,10 +107,10 @@ pub async fn test(
     match Box::pin(bench.test(grader.engine, request, orders, manner, grader.caller)).await {
         Ok(Tested { result: Ok(run), report }) => Ok(Tested { result: Ok(finished(Ok(run))?), report }),
         Ok(faulty) => Ok(faulty),
-        Err(halt @ Halt::Verdict(_)) => {
-            Ok(Tested { result: Ok(finished(Err(halt))?), report: Report::default() })
+        Err(early_end @ EarlyEnd::Verdict(_)) => {
+            Ok(Tested { result: Ok(finished(Err(early_end))?), report: Report::default() })
         }
-        Err(Halt::Error(error)) => Err(error),
+        Err(EarlyEnd::Error(error)) => Err(error),
     }
 }
 

@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::findings::Trial;
+use super::findings::Validation;
 use super::grader::{Attempt, Grader};
 use super::memory::Memory;
 use super::outcome;
-use super::{judge, trial};
+use super::{judge, validation};
 use crate::grading::answer;
 use crate::grading::problem::Tests;
 use crate::protocol::{
@@ -42,19 +42,22 @@ pub async fn grade(
     let GradeRequest { samples, options, environment, .. } = &request;
     check(engine, &request, caller)?;
     let loaded = memory.load(source, options, caller).await?;
-    let (problem, environment) = (&loaded.problem, environment.as_deref());
+    let problem = &loaded.problem;
+    let environment = environment.as_deref();
     let grader = Grader { engine, caller, memory, problem, options, environment, row_hash: loaded.hash };
     let mut bench = Bench::default();
-    let trial = Box::pin(trial::of_problem(&grader, &mut bench)).await?;
+    let validation = Box::pin(validation::of_problem(&grader, &mut bench)).await?;
     if samples.is_empty() {
-        Box::pin(trial::refuse_vacuous_cases(&grader, &mut bench)).await?;
+        Box::pin(validation::refuse_vacuous_cases(&grader, &mut bench)).await?;
     }
-    let queue = Queue { grader, trial: &trial, samples, next: 0.into() };
+    let queue = Queue { grader, validation: &validation, samples, next: 0.into() };
     let grades = queue.judge_all(bench).await?;
     let passed = grades.iter().filter(|grade| grade.verdict == Verdict::Passed).count();
-    let (uid, pid, tenant) = (caller.peer.uid, caller.peer.pid, &caller.tenant.name);
+    let uid = caller.peer.uid;
+    let pid = caller.peer.pid;
+    let tenant = &caller.tenant.name;
     tracing::info!(uid, pid, suite = loaded.layout, samples = grades.len(), passed, %tenant, "grade");
-    Ok(Grades { grades, is_too_tight: trial.is_too_tight })
+    Ok(Grades { grades, is_too_tight: validation.is_too_tight })
 }
 
 fn check(engine: &Arc<Engine>, request: &GradeRequest, caller: &Caller) -> Result<(), ErrorReply> {
@@ -69,7 +72,7 @@ fn check(engine: &Arc<Engine>, request: &GradeRequest, caller: &Caller) -> Resul
 
 struct Queue<'a> {
     grader: Grader<'a>,
-    trial: &'a Trial,
+    validation: &'a Validation,
     samples: &'a [Sample],
     next: Mutex<usize>,
 }
@@ -77,12 +80,14 @@ struct Queue<'a> {
 impl Queue<'_> {
     async fn judge_all(&self, first: Bench) -> Result<Vec<Grade>, ErrorReply> {
         // A worker that keeps a jail saves that for each further sample, so more come only while cores are idle.
-        let keeps_jails = matches!(self.grader.problem.tests, Tests::Python(_)) && !self.trial.same_process;
+        let keeps_jails =
+            matches!(self.grader.problem.tests, Tests::Python(_)) && !self.validation.same_process;
         let more = |count| (0..count).map(|_| Bench::default());
         let at_first = if keeps_jails { 0 } else { self.samples.len().saturating_sub(1) };
         let mut workers: FuturesUnordered<_> =
             more(at_first).chain([first]).map(|it| self.work(it)).collect();
-        let (mut grades, mut widen) = (Vec::new(), tokio::time::interval(WIDEN_PERIOD));
+        let mut grades = Vec::new();
+        let mut widen = tokio::time::interval(WIDEN_PERIOD);
         widen.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         widen.reset();
         loop {
@@ -117,31 +122,31 @@ impl Queue<'_> {
 
     /// An error is about the whole request. What is about one sample costs only that.
     async fn judge(&self, sample: &Sample, bench: &mut Bench) -> Result<Grade, ErrorReply> {
-        let Self { grader, trial, .. } = self;
-        let wanted = trial.wanted(grader.problem);
+        let Self { grader, validation, .. } = self;
+        let wanted = validation.wanted(grader.problem);
         let found = crate::server::util::heavy(sample.text.len() * 16, || {
             answer::solution(sample, grader.problem, &wanted, grader.options)
         });
         let solution = match found {
             Ok(solution) => solution,
-            Err(why) => return Ok(Grade { same_process: trial.same_process, ..outcome::failed(why) }),
+            Err(why) => return Ok(Grade { same_process: validation.same_process, ..outcome::failed(why) }),
         };
         let language =
             grader.problem.language_for(sample.language.as_deref(), grader.options.language.as_deref());
         let attempt =
-            Attempt { language: &language, solution: &solution, partial: grader.options.partial, trial };
+            Attempt { language: &language, solution: &solution, partial: grader.options.partial, validation };
         let mut failures = 0;
         let grade = loop {
             match judge::judge(grader, attempt, bench).await {
                 Ok(grade) => break grade,
                 Err(error) if error.code == ErrorCode::Busy => return Err(error),
                 Err(error) if error.code == ErrorCode::Internal && failures + 1 < ATTEMPTS => failures += 1,
-                Err(error) => break Box::pin(trial::blame(grader, error, bench)).await?,
+                Err(error) => break Box::pin(validation::blame(grader, error, bench)).await?,
             }
         };
         // A failure is one whatever the tests are worth, so only a score has them tried.
         if grade.score > 0.0 {
-            Box::pin(trial::refuse_vacuous_cases(grader, bench)).await?;
+            Box::pin(validation::refuse_vacuous_cases(grader, bench)).await?;
         }
         Ok(grade)
     }

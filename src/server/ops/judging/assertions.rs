@@ -13,8 +13,8 @@ use crate::server::clients::peer::Caller;
 use crate::server::engine::context::Engine;
 use crate::server::engine::facts::Facts;
 use crate::server::engine::job::{Job, Stream};
-use crate::server::engine::judge::{Halt, judge_failed, judge_tests};
-use crate::server::engine::place::{Place, Room};
+use crate::server::engine::judge::{EarlyEnd, judge_failed, judge_tests};
+use crate::server::engine::place::{Allocation, Place};
 use crate::server::engine::plan::Style;
 use crate::server::engine::program::Program;
 use crate::server::ops::validate::{self, require};
@@ -26,7 +26,7 @@ pub async fn run_tests(
     engine: &Arc<Engine>,
     mut request: RunRequest,
     caller: &Caller,
-) -> Result<RunResult, Halt> {
+) -> Result<RunResult, EarlyEnd> {
     let source = request.tests.take().filter(|tests| !tests.trim().is_empty());
     require(source.is_some(), "tests is blank")?;
     let entry_points = std::mem::take(&mut request.entry_points);
@@ -52,7 +52,7 @@ struct Kept {
     request: RunRequest,
     place: Place,
     /// The memory of both jails.
-    room: Room,
+    allocation: Allocation,
 }
 
 impl Bench {
@@ -68,7 +68,7 @@ impl Bench {
         orders: &Orders,
         manner: Manner<'_>,
         caller: &Caller,
-    ) -> Result<Tested, Halt> {
+    ) -> Result<Tested, EarlyEnd> {
         let mark = &random_id()?[..12];
         let told = orders.to_json(manner, mark);
         let laps = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
@@ -88,7 +88,7 @@ impl Bench {
             (result, Some(tests), report)
         };
         if caller.cancel.is_cancelled() && solution.status == Status::Cancelled {
-            return Err(Halt::Verdict(solution.into()));
+            return Err(EarlyEnd::Verdict(solution.into()));
         }
         let report = Report::read(&report, mark);
         Ok(Tested { result: judge_tests(solution, tests, &report, manner.skip), report })
@@ -101,7 +101,7 @@ impl Bench {
         orders: &Orders,
         (streams, mark): ([Stream<'_>; 3], &str),
         caller: &Caller,
-    ) -> Result<(RunResult, RunResult, Vec<u8>), Halt> {
+    ) -> Result<(RunResult, RunResult, Vec<u8>), EarlyEnd> {
         let for_tests = request_for_tests(&request, orders);
         let mut plan = validate::plan(engine, request, None)?;
         require(is_python(&plan), "tests are for Python")?;
@@ -112,8 +112,8 @@ impl Bench {
             Style { task, keep: Keep::IfUnchanged, resident: true, buffered: true, ..Style::default() };
 
         let solution = Program::new(engine, &plan, caller).await?;
-        let tests = Program::new(engine, &tests_plan, caller).await.map_err(|halt| match halt {
-            Halt::Verdict(result) if result.status == Status::Refused => {
+        let tests = Program::new(engine, &tests_plan, caller).await.map_err(|early_end| match early_end {
+            EarlyEnd::Verdict(result) if result.status == Status::Refused => {
                 judge_failed("tests", result.message.unwrap_or_default()).into()
             }
             other => other,
@@ -124,12 +124,13 @@ impl Bench {
         let (turn, mut kept) = match self.0.take().filter(|kept| kept.request == request) {
             Some(kept) => (engine.admit([], &plan.bounds, caller).await?.0, kept),
             None => {
-                let (turn, room) =
+                let (turn, allocation) =
                     engine.reserve(Need::of(&[solution.spec, tests.spec], &plan.bounds), caller).await?;
-                (turn, Kept { request, place: room.place(tests.spec), room })
+                (turn, Kept { request, place: allocation.place(tests.spec), allocation })
             }
         };
-        let (mut job, mut tests_job) = (solution.job()?, tests.job()?);
+        let mut job = solution.job()?;
+        let mut tests_job = tests.job()?;
         job.streams.extend([Stream::FromPartner, Stream::ToPartner]);
         tests_job.streams.extend(streams.into_iter().chain([Stream::FromPartner, Stream::ToPartner]));
         // Otherwise the solution ends by itself, when the tests hang up.
@@ -138,7 +139,7 @@ impl Bench {
                 facts.reports.last().and_then(|report| report.kept.rsplit(|byte| *byte == b'\n').next());
             Report::read(last.unwrap_or_default(), mark).end != Some(End::Done)
         };
-        let mut place = kept.room.place(solution.spec);
+        let mut place = kept.allocation.place(solution.spec);
         let [facts, mut tests_facts] =
             place.run_with(&mut kept.place, [&job, &tests_job], ended_badly, &turn, caller).await?;
         self.0 = Some(kept);
@@ -172,7 +173,7 @@ async fn together(
     request: RunRequest,
     streams: [Stream<'_>; 3],
     caller: &Caller,
-) -> Result<(RunResult, Vec<u8>), Halt> {
+) -> Result<(RunResult, Vec<u8>), EarlyEnd> {
     let mut plan = validate::plan(engine, request, None)?;
     require(is_python(&plan), "tests are for Python")?;
     plan.style = Style { task: Some(testing::TOGETHER_TASK.into()), ..Style::default() };

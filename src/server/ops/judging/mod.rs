@@ -2,14 +2,14 @@
 //! enter the program's jail.
 
 mod assertions;
+mod case_judge;
 mod cases;
-mod lanes;
 mod referee;
 mod request;
-mod sheet;
-mod trial;
+mod scoreboard;
+mod shards;
 
 pub use assertions::{Bench, Tested, run_tests};
 pub use cases::Cases;
-pub use lanes::run_cases;
 pub use request::{check, check_absent, check_cases};
+pub use shards::run_cases;

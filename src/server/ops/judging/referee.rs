@@ -11,7 +11,7 @@ use crate::server::engine::bundle::Bundle;
 use crate::server::engine::context::Engine;
 use crate::server::engine::facts::Facts;
 use crate::server::engine::job::Job;
-use crate::server::engine::judge::{Feedback, Halt, Opinion, judge_failed};
+use crate::server::engine::judge::{EarlyEnd, Feedback, Opinion, judge_failed};
 use crate::server::engine::place::Place;
 use crate::server::engine::plan::Plan;
 use crate::server::engine::program::Program;
@@ -72,7 +72,8 @@ impl<'a> Appointment<'a> {
             "open_r1 is a protocol for checkers",
         )?;
         let args = paths.map(String::from).into_iter().chain(args).collect();
-        let (usual, ceilings) = (engine.config.defaults(), engine.config.ceilings());
+        let usual = engine.config.defaults();
+        let ceilings = engine.config.ceilings();
         // A case's files count against both its memory and its disk.
         let memory_mb = usual.memory_mb.max(subject.bounds.memory_mb);
         let wall_ms = usual.wall_ms.max(subject.bounds.wall_ms + EXTRA_MS);
@@ -92,17 +93,18 @@ impl<'a> Appointment<'a> {
         Ok(Self { duty, protocol, max_points, plan })
     }
 
-    pub async fn compile(&self, engine: &'a Arc<Engine>, caller: &Caller) -> Result<Referee<'_>, Halt> {
-        let program =
-            Program::new(engine, &self.plan, caller).await.map_err(|halt| blame(self.duty, halt))?;
+    pub async fn compile(&self, engine: &'a Arc<Engine>, caller: &Caller) -> Result<Referee<'_>, EarlyEnd> {
+        let program = Program::new(engine, &self.plan, caller)
+            .await
+            .map_err(|early_end| blame(self.duty, early_end))?;
         Ok(Referee { duty: self.duty, protocol: self.protocol, max_points: self.max_points, program })
     }
 }
 
 /// A verdict on a referee is none on the program that it was to judge.
-fn blame(duty: Duty, halt: Halt) -> Halt {
-    match halt {
-        Halt::Verdict(result) if result.status != Status::Cancelled => judge_failed(
+fn blame(duty: Duty, early_end: EarlyEnd) -> EarlyEnd {
+    match early_end {
+        EarlyEnd::Verdict(result) if result.status != Status::Cancelled => judge_failed(
             duty.name(),
             format_args!("{}\n{}", result.message.unwrap_or_default(), result.stderr),
         )
@@ -157,7 +159,7 @@ impl Referee<'_> {
         place: &mut Place,
         turn: &Turn,
         caller: &Caller,
-    ) -> Result<(Opinion, Vec<u8>), Halt> {
+    ) -> Result<(Opinion, Vec<u8>), EarlyEnd> {
         let mut take = |path| {
             facts.files.iter_mut().find(|file| file.path == path).map(|file| std::mem::take(&mut file.data))
         };
@@ -169,7 +171,7 @@ impl Referee<'_> {
         self.program
             .check_syntax(&result, place, turn, caller)
             .await
-            .map_err(|halt| blame(self.duty, halt))?;
+            .map_err(|early_end| blame(self.duty, early_end))?;
         Ok((Opinion::read(self.protocol, self.max_points, &result, &feedback), output))
     }
 }

@@ -97,7 +97,8 @@ pub fn is_python(plan: &Plan) -> bool {
 
 /// How a program starts when it has one job after another. `keep` is what `process` means for it.
 pub fn style(plan: &Plan, isolation: CaseIsolation, keep: Keep) -> Result<Style, ErrorReply> {
-    let (function, python) = (plan.request.function.as_deref(), is_python(plan));
+    let function = plan.request.function.as_deref();
+    let python = is_python(plan);
     require(python || function.is_none(), "function is for Python")?;
     if isolation == CaseIsolation::Interpreter && !python {
         require(

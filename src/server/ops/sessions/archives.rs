@@ -11,7 +11,7 @@ use super::registry::Sessions;
 use super::session::{Session, with_errno};
 use super::system::check_user;
 use super::transfer::{pass_in, pass_out, wide_pipe};
-use crate::ipc::errand::{ArchiveErrand, ArchiveFailure, Errand};
+use crate::ipc::operation::{ArchiveFailure, ArchiveOperation, Operation};
 use crate::protocol::{ErrorCode, ErrorReply, Pack, Unpack};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::output;
@@ -25,9 +25,9 @@ impl Sessions {
         let session = self.visit(&op.session, caller)?;
         let (ours, theirs) = wide_pipe()?;
         let ours = pipe::Receiver::from_owned_fd(ours).map_err(cannot("make a stream"))?;
-        let errand =
-            ArchiveErrand::Pack(Pack { path: session.locate(&op.path), name: op.name, follow: op.follow });
-        carry_out(&session, op.user, errand, theirs, pass_out(ours, caller), caller).await
+        let operation =
+            ArchiveOperation::Pack(Pack { path: session.locate(&op.path), name: op.name, follow: op.follow });
+        carry_out(&session, op.user, operation, theirs, pass_out(ours, caller), caller).await
     }
 
     pub async fn write_archive(&self, op: ArchiveWriteOp, caller: &Caller) -> Result<(), ErrorReply> {
@@ -38,9 +38,14 @@ impl Sessions {
         let session = self.visit(&session, caller)?;
         let (theirs, ours) = wide_pipe()?;
         let ours = pipe::Sender::from_owned_fd(ours).map_err(cannot("make a stream"))?;
-        let errand =
-            ArchiveErrand::Unpack(Unpack { path: session.locate(&path), make_folders, as_file, owner, mode });
-        carry_out(&session, user, errand, theirs, pass_in(ours, caller), caller).await
+        let operation = ArchiveOperation::Unpack(Unpack {
+            path: session.locate(&path),
+            make_folders,
+            as_file,
+            owner,
+            mode,
+        });
+        carry_out(&session, user, operation, theirs, pass_in(ours, caller), caller).await
     }
 }
 
@@ -48,7 +53,7 @@ impl Sessions {
 async fn carry_out(
     session: &Session,
     user: Option<String>,
-    errand: ArchiveErrand,
+    operation: ArchiveOperation,
     stream: OwnedFd,
     passing: impl Future,
     caller: &Caller,
@@ -56,8 +61,8 @@ async fn carry_out(
     require(session.system.is_some(), "only a system session has archives")?;
     let (report, theirs) = output::pipe().map_err(cannot("make a stream"))?;
     let (ended, exit) = oneshot::channel();
-    let errand = Errand::Archive { user: session.user(user)?, errand };
-    let started = session.ask(errand, &[stream.as_fd(), theirs.as_fd()], Some(ended)).await?;
+    let operation = Operation::Archive { user: session.user(user)?, operation };
+    let started = session.ask(operation, &[stream.as_fd(), theirs.as_fd()], Some(ended)).await?;
     let started = started.map_err(|errno| match errno {
         Errno::EAGAIN => {
             with_errno(ErrorCode::Busy, errno, "the session has reached its limit of processes (pids)")
@@ -69,7 +74,11 @@ async fn carry_out(
         Ok(exit) => exit.map_err(|_| session.gone())?,
         Err(error) => {
             let _ = session
-                .ask(Errand::Signal { started: started.number, signal: libc::SIGKILL }, &[], None)
+                .ask(
+                    Operation::Signal { started: started.number, signal: libc::SIGKILL, alone: false },
+                    &[],
+                    None,
+                )
                 .await;
             return Err(error);
         }

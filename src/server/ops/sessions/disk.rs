@@ -91,7 +91,8 @@ impl Disk {
         let at_start = gauge.faults().and(gauge.read());
         let at_start =
             at_start.ok_or_else(|| ErrorReply::internal("cannot read the disk's figures in /sys"))?;
-        let (at_last_growth, at_last_check) = (at_start.into(), at_start.into());
+        let at_last_growth = at_start.into();
+        let at_last_check = at_start.into();
         Ok(Self {
             info,
             store: store.into(),

@@ -7,12 +7,12 @@ use nix::errno::Errno;
 
 use super::registry::Sessions;
 use super::session::{Session, Visit, with_errno};
-use crate::ipc::errand::{Errand, FileErrand, MAX_LISTED};
 use crate::ipc::memory_file::{read_part, sealed_file};
+use crate::ipc::operation::{FileOperation, MAX_LISTED, Operation};
 use crate::protocol::{ErrorCode, ErrorReply, FileChunk, FileEntry, metadata};
 use crate::server::clients::peer::Caller;
-use crate::server::engine::errands::Done;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
+use crate::server::engine::operations::Done;
 use crate::server::ops::request::{PathOp, ReadOp, WriteOp};
 use crate::server::ops::validate::{check_path, require};
 use crate::server::util::{cannot, heavy};
@@ -29,16 +29,17 @@ impl Sessions {
         op.metadata.iter().try_for_each(metadata::check).map_err(ErrorReply::invalid)?;
         let session = self.reach(&op.session, &op.path, caller).await?;
         let data = heavy(data.len(), || sealed_file(&data)).map_err(cannot("hold the chunk"))?;
-        let errand = FileErrand::Write { offset: op.offset, mode: op.mode, metadata: op.metadata };
-        ask(&session, &op.path, op.user, errand, &[data.as_fd()]).await.map(drop)
+        let operation = FileOperation::Write { offset: op.offset, mode: op.mode, metadata: op.metadata };
+        ask(&session, &op.path, op.user, operation, &[data.as_fd()]).await.map(drop)
     }
 
     pub async fn read(&self, op: ReadOp, caller: &Caller) -> Result<FileChunk, ErrorReply> {
         let session = self.reach(&op.session, &op.path, caller).await?;
-        let opened = ask(&session, &op.path, op.user.clone(), FileErrand::Open, &[]).await?;
+        let opened = ask(&session, &op.path, op.user.clone(), FileOperation::Open, &[]).await?;
         let read = || -> std::io::Result<_> {
             let file = File::from(opened.fd.ok_or(Errno::EMFILE)?);
-            let (size, length) = (file.metadata()?.len(), op.length.unwrap_or(u64::MAX).min(MAX_CHUNK_BYTES));
+            let size = file.metadata()?.len();
+            let length = op.length.unwrap_or(u64::MAX).min(MAX_CHUNK_BYTES);
             let data = heavy(size.min(length) as usize, || read_part(&file, op.offset, length))?;
             Ok(FileChunk {
                 eof: op.offset.saturating_add(data.len() as u64) >= size,
@@ -53,28 +54,28 @@ impl Sessions {
         Ok(chunk)
     }
 
-    /// Any errand that moves no data. Returns the entries that it has found.
+    /// Any operation that moves no data. Returns the entries that it has found.
     pub async fn with_path(
         &self,
         op: PathOp,
-        errand: FileErrand,
+        operation: FileOperation,
         caller: &Caller,
     ) -> Result<Vec<FileEntry>, ErrorReply> {
-        if let FileErrand::MoveTo(to) | FileErrand::LinkTo(to) = &errand {
+        if let FileOperation::MoveTo(to) | FileOperation::LinkTo(to) = &operation {
             check_path("to", to)?;
         }
         let session = self.reach(&op.session, &op.path, caller).await?;
-        let errand = if let FileErrand::MoveTo(to) = errand {
-            FileErrand::MoveTo(session.locate(&to))
+        let operation = if let FileOperation::MoveTo(to) = operation {
+            FileOperation::MoveTo(session.locate(&to))
         } else {
-            errand
+            operation
         };
-        Ok(ask(&session, &op.path, op.user, errand, &[]).await?.outcome.entries)
+        Ok(ask(&session, &op.path, op.user, operation, &[]).await?.outcome.entries)
     }
 
     async fn reach(&self, id: &str, path: &str, caller: &Caller) -> Result<Visit, ErrorReply> {
         check_path("path", path)?;
-        let session = self.visit(id, caller)?.in_line(caller).await.map_err(Halt::into_error)?;
+        let session = self.visit(id, caller)?.in_line(caller).await.map_err(EarlyEnd::into_error)?;
         caller.until_caught_up().await?;
         Ok(session)
     }
@@ -84,21 +85,21 @@ async fn ask(
     session: &Session,
     path: &str,
     user: Option<String>,
-    errand: FileErrand,
+    operation: FileOperation,
     fds: &[BorrowedFd<'_>],
 ) -> Result<Done, ErrorReply> {
-    let (verb, moves_data) = match errand {
-        FileErrand::Write { .. } => ("write", true),
-        FileErrand::Open => ("read", true),
-        FileErrand::Stat => ("look at", false),
-        FileErrand::List => ("list", false),
-        FileErrand::MoveTo(_) => ("move", false),
-        FileErrand::LinkTo(_) => ("make the link", false),
-        FileErrand::Remove { .. } => ("remove", false),
-        FileErrand::MakeFolder => ("make the folder", false),
+    let (verb, moves_data) = match operation {
+        FileOperation::Write { .. } => ("write", true),
+        FileOperation::Open => ("read", true),
+        FileOperation::Stat => ("look at", false),
+        FileOperation::List => ("list", false),
+        FileOperation::MoveTo(_) => ("move", false),
+        FileOperation::LinkTo(_) => ("make the link", false),
+        FileOperation::Remove { .. } => ("remove", false),
+        FileOperation::MakeFolder => ("make the folder", false),
     };
-    let errand = Errand::File { path: session.locate(path), user: session.user(user)?, errand };
-    session.ask(errand, fds, None).await?.map_err(|errno| {
+    let operation = Operation::File { path: session.locate(path), user: session.user(user)?, operation };
+    session.ask(operation, fds, None).await?.map_err(|errno| {
         let (code, reason) = match errno {
             Errno::ENOENT => (ErrorCode::NotFound, errno.desc().into()),
             Errno::ENOSPC => (ErrorCode::TooLarge, "the session's disk_mb is used up".into()),

@@ -96,8 +96,8 @@ impl Sessions {
         is_stopped: bool,
         caller: &Caller,
     ) -> Result<(Worker, Files), ErrorReply> {
-        let (session, allowed) =
-            (self.visit(entry.id.as_str(), caller)?, Allowed::new(engine, &caller.tenant));
+        let session = self.visit(entry.id.as_str(), caller)?;
+        let allowed = Allowed::new(engine, &caller.tenant);
         let system =
             session.system.as_ref().ok_or_else(|| ErrorReply::internal("the session has no disk"))?;
         let last = lock(&system.last_saved).clone();
@@ -158,7 +158,8 @@ impl Sessions {
         op: ForkOp,
         caller: &Caller,
     ) -> Result<Vec<SessionInfo>, ErrorReply> {
-        let (entry, count) = (self.find_own(&op.session, caller)?, op.count.unwrap_or(1));
+        let entry = self.find_own(&op.session, caller)?;
+        let count = op.count.unwrap_or(1);
         require((1..=MAX_FORKS).contains(&count), format_args!("count must be from 1 to {MAX_FORKS}"))?;
         op.lifetime_ms.map_or(Ok(()), |ms| check_span(engine, "lifetime_ms", ms))?;
         let (_worker, files) = self.save(engine, &entry, SaveOptions::default(), caller).await?;

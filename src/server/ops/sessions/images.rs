@@ -19,7 +19,7 @@ use crate::protocol::{ErrorCode, ErrorReply, SnapshotInfo};
 use crate::server::clients::peer::Caller;
 use crate::server::clients::tenant::Tenant;
 use crate::server::engine::context::Engine;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::ops::request::{CopyOp, ExportOp, PullOp, SnapshotListOp, SnapshotUpdateOp};
 use crate::server::ops::store::{Origin, Snapshot, Worker};
 use crate::server::ops::validate::{at_most, require};
@@ -51,7 +51,7 @@ async fn until_cancelled<T>(
     caller: &Caller,
     work: impl Future<Output = Result<T, ErrorReply>>,
 ) -> Result<T, ErrorReply> {
-    caller.cancel.run_until_cancelled(work).await.unwrap_or_else(|| Err(Halt::cancelled().into_error()))
+    caller.cancel.run_until_cancelled(work).await.unwrap_or_else(|| Err(EarlyEnd::cancelled().into_error()))
 }
 
 impl Sessions {
@@ -145,7 +145,8 @@ impl Sessions {
         let _alone =
             until_cancelled(caller, async { Ok(self.snapshots.claim_in_turn(tenant, " pull").await) })
                 .await?;
-        let (worker, allowed) = (self.store.worker()?, Allowed::new(engine, tenant));
+        let worker = self.store.worker()?;
+        let allowed = Allowed::new(engine, tenant);
         let login = op.password.map(|password| format!("{}:{password}", op.username.unwrap_or_default()));
         let login = login.map(|login| format!("Basic {}", BASE64_STANDARD.encode(login)));
         let pull = Request::Pull {
@@ -191,7 +192,8 @@ impl Sessions {
         (name, about): (Option<String>, Snapshot),
         caller: &Caller,
     ) -> Result<Vec<SnapshotInfo>, ErrorReply> {
-        let (tenant, allowed) = (&caller.tenant, Allowed::new(engine, &caller.tenant));
+        let tenant = &caller.tenant;
+        let allowed = Allowed::new(engine, &caller.tenant);
         let keeping = async {
             let mut kept = Vec::new();
             for (added, image) in images.map_err(|error| allowed.explain(error))? {

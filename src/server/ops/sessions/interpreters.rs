@@ -8,8 +8,8 @@ use super::interpreter::{Interpreter, OWN};
 use super::registry::Sessions;
 use super::session::Session;
 use crate::config::environment::is_name;
-use crate::ipc::errand::Errand;
 use crate::ipc::layout::WORKSPACE;
+use crate::ipc::operation::Operation;
 use crate::languages::Runtime;
 use crate::protocol::{ErrorCode, ErrorReply, InterpreterInfo, InterpreterOptions};
 use crate::server::clients::peer::Caller;
@@ -30,7 +30,8 @@ impl Sessions {
         let InterpreterOpenOp { session, language, interpreter, cwd, env } = op;
         let options = InterpreterOptions { language, interpreter, cwd, env };
         let opened = self.visit(&session, caller)?.open_interpreter(options.clone()).await?;
-        let (entry, interpreter) = (self.find_own(&session, caller)?, Some(opened.interpreter.clone()));
+        let entry = self.find_own(&session, caller)?;
+        let interpreter = Some(opened.interpreter.clone());
         let is_known = lock(&entry.record).interpreters.iter().any(|known| known.interpreter == interpreter);
         if entry.lasts() && !is_known && opened.interpreter != OWN {
             entry.change(|record| {
@@ -97,7 +98,7 @@ impl Session {
             self.make_folder(cwd, None).await?;
         }
         let (place, for_init) = self.jail.further_place()?;
-        let taken = self.ask(Errand::JobChannel, &[for_init.as_fd()], None).await?;
+        let taken = self.ask(Operation::JobChannel, &[for_init.as_fd()], None).await?;
         taken.map_err(cannot("make a channel"))?;
         let env = self.env.clone().into_iter().chain(op.env).collect();
         let new = Interpreter::new(name, cwd.or(self.cwd.clone()), env, place);
@@ -137,7 +138,8 @@ fn check_language<'a>(session: &'a Session, language: &str) -> Result<&'a Runtim
 }
 
 fn describe_if_of(open: &Interpreter, runtime: &Runtime) -> Result<InterpreterInfo, ErrorReply> {
-    let (name, language) = (&open.name, open.language());
+    let name = &open.name;
+    let language = open.language();
     let is_same =
         language == runtime.name || (open.is_own() && open.language.get().is_none() && runtime.is_python());
     require(is_same, format_args!("the interpreter {name:?} is open already, for {language}"))?;

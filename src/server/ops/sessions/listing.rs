@@ -73,7 +73,8 @@ impl Sessions {
 }
 
 pub(super) fn describe(entry: &Entry) -> SessionInfo {
-    let (session, record) = (entry.session(), lock(&entry.record));
+    let session = entry.session();
+    let record = lock(&entry.record);
     let meter = session.as_ref().map(|session| &session.meter);
     let cpu = meter.and_then(|meter| cpu_time::read(&meter.open_cpu_time().ok()?).ok());
     SessionInfo {

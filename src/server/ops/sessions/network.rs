@@ -8,8 +8,8 @@ use std::path::Path;
 use super::session::Session;
 use super::system::ROOT;
 use crate::config::network::{Network, Rule};
-use crate::ipc::errand::{Errand, FileErrand};
 use crate::ipc::memory_file::{read_file, sealed_file};
+use crate::ipc::operation::{FileOperation, Operation};
 use crate::protocol::{ErrorCode, ErrorReply};
 use crate::server::clients::tenant::Tenant;
 use crate::server::egress::Grants;
@@ -93,19 +93,19 @@ pub async fn add_certificates(session: &Session, file: &Path) -> Result<(), Erro
     Ok(())
 }
 
-fn as_root(path: &str, errand: FileErrand) -> Errand {
-    Errand::File { path: path.into(), user: Some(ROOT.into()), errand }
+fn as_root(path: &str, operation: FileOperation) -> Operation {
+    Operation::File { path: path.into(), user: Some(ROOT.into()), operation }
 }
 
 async fn read(session: &Session, path: &str) -> Result<Option<String>, ErrorReply> {
-    let opened = session.ask(as_root(path, FileErrand::Open), &[], None).await?;
+    let opened = session.ask(as_root(path, FileOperation::Open), &[], None).await?;
     let data = opened.ok().and_then(|done| read_file(&File::from(done.fd?), MAX_BUNDLE_BYTES).ok());
     Ok(data.and_then(|data| String::from_utf8(data).ok()))
 }
 
 async fn write(session: &Session, path: &str, text: &str) -> Result<(), ErrorReply> {
     let content = sealed_file(text.as_bytes()).map_err(cannot("make a file"))?;
-    let errand = FileErrand::Write { offset: 0, mode: None, metadata: None };
-    let written = session.ask(as_root(path, errand), &[content.as_fd()], None).await?;
+    let operation = FileOperation::Write { offset: 0, mode: None, metadata: None };
+    let written = session.ask(as_root(path, operation), &[content.as_fd()], None).await?;
     written.map(drop).map_err(cannot("hand in network.certificates"))
 }

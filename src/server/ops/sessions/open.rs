@@ -24,9 +24,9 @@ use crate::protocol::{ErrorCode, ErrorReply, SessionOptions};
 use crate::server::clients::peer::Caller;
 use crate::server::egress::{Grants, Member};
 use crate::server::engine::context::{Engine, spec_for};
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::engine::place::Place;
-use crate::server::engine::warmth;
+use crate::server::engine::zygote_choice;
 use crate::server::ops::store::{Files, Origin};
 use crate::server::ops::{budget, tenants, validate};
 use crate::server::util::{lock, now_ms};
@@ -56,7 +56,8 @@ pub fn check<'a>(
     mut options: SessionOptions,
     origin: Option<Origin>,
 ) -> Result<Checked<'a>, ErrorReply> {
-    let (config, tenant) = (&engine.config, &caller.tenant);
+    let config = &engine.config;
+    let tenant = &caller.tenant;
     if origin.is_none() {
         tenants::check_environment(tenant, options.environment.as_deref())?;
     }
@@ -151,7 +152,8 @@ impl Checked<'_> {
     }
 
     pub fn record(&self, caller: &Caller) -> Record {
-        let (options, owner) = (self.options.clone(), caller.peer.owner());
+        let options = self.options.clone();
+        let owner = caller.peer.owner();
         let usual_idle = options.lifetime_ms.is_none().then_some(self.engine.config.sessions.idle_ms.get());
         Record {
             uid: owner.uid,
@@ -176,7 +178,7 @@ impl Checked<'_> {
         entry: &Entry,
         has_device: bool,
         caller: &Caller,
-    ) -> Result<(Place, Result<String, String>), Halt> {
+    ) -> Result<(Place, Result<String, String>), EarlyEnd> {
         let Self { engine, ref options, environment, runtime, .. } = *self;
         let root = runtime.map(|each| each.root).or(environment.map(|each| each.root)).unwrap_or(SHARED_ROOT);
         let spec = Spec {
@@ -203,7 +205,7 @@ impl Checked<'_> {
         }
         let python = runtime.or_else(|| engine.catalog.find_in(environment, "python").ok());
         let choice =
-            warmth::choose_for_session(engine, python.filter(|each| each.root == root), options).await;
+            zygote_choice::choose_for_session(engine, python.filter(|each| each.root == root), options).await;
         let zygote = choice.as_ref().ok().map(|(_, zygote)| *zygote);
         let mut place = engine.open_session(Spec { zygote, ..spec }, caller).await?;
         let warm =
@@ -218,7 +220,7 @@ impl Checked<'_> {
         let (mut place, warm) = self
             .build_jail(entry, open.is_some() || !options.groups.is_empty(), caller)
             .await
-            .map_err(Halt::into_error)?;
+            .map_err(EarlyEnd::into_error)?;
         // These may have been changed while it waited.
         let (user, list, restarts) = {
             let record = lock(&entry.record);
@@ -247,7 +249,7 @@ impl Checked<'_> {
             let member = Member::new(&entry.owner, &options.groups).map_err(ErrorReply::invalid)?;
             grants = Some(grants.unwrap_or_else(|| Grants::closed(&network)).with_groups(member));
         }
-        let (errands, meter, jail) = place.open_errands(grants.clone()).await?;
+        let (operations, meter, jail) = place.open_operations(grants.clone()).await?;
         let cwd: Option<String> =
             options.cwd.as_ref().map(|cwd| Path::new(WORKSPACE).join(cwd).to_string_lossy().into());
         let session = Session {
@@ -268,7 +270,7 @@ impl Checked<'_> {
             env,
             allow: options.allow.clone(),
             warm,
-            errands,
+            operations,
             meter,
             processes: Processes::new(
                 &engine.scheduler.output_of(&caller.tenant),
@@ -285,7 +287,7 @@ impl Checked<'_> {
         // A session that is on disk must go on even if that is full.
         self.furnish(&session).await.or_else(|error| if self.has_run { Ok(()) } else { Err(error) })?;
         // Nobody would learn the id of one whose request is cancelled.
-        if caller.cancel.is_cancelled() { Err(Halt::cancelled().into_error()) } else { Ok(session) }
+        if caller.cancel.is_cancelled() { Err(EarlyEnd::cancelled().into_error()) } else { Ok(session) }
     }
 
     async fn furnish(&self, session: &Session) -> Result<(), ErrorReply> {

@@ -10,8 +10,8 @@ use tokio::net::tcp::ReadHalf;
 use super::registry::Sessions;
 use super::session::{MAX_TUNNELS, Session, with_errno};
 use super::transfer::pass_in;
-use crate::ipc::errand::Errand;
 use crate::ipc::layout::PROXY;
+use crate::ipc::operation::Operation;
 use crate::protocol::{ErrorCode, ErrorReply, Stream};
 use crate::server::clients::peer::Caller;
 use crate::server::loopback;
@@ -49,7 +49,7 @@ impl Sessions {
 async fn connect(session: &Session, port: u16) -> Result<TcpStream, ErrorReply> {
     let is_ours = port == PROXY.port() && session.grants.is_some();
     for address in loopback::LOCALHOST.into_iter().filter(|_| !is_ours) {
-        let made = session.ask(Errand::Socket { ipv6: address.is_ipv6() }, &[], None).await?;
+        let made = session.ask(Operation::Socket { ipv6: address.is_ipv6() }, &[], None).await?;
         let socket = match made.and_then(|done| done.fd.ok_or(Errno::EMFILE)) {
             Err(_) if address.is_ipv6() => break,
             socket => socket.map_err(cannot("make a socket"))?,

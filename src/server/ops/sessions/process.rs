@@ -16,16 +16,16 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, oneshot, watch};
 
-use super::transcript::{Room, Transcript};
+use super::transcript::{Capacity, Transcript};
 use crate::config::limits::Bounds;
-use crate::ipc::errand::{Errand, Exit};
 use crate::ipc::init::{Ended, TimeLimit};
+use crate::ipc::operation::{Exit, Operation};
 use crate::protocol::{ErrorReply, ProcessOutput, ProcessState, RunResult, Stream, TerminalSize};
 use crate::server::egress::Grants;
 use crate::server::engine::context::Engine;
-use crate::server::engine::errands::Errands;
 use crate::server::engine::facts::Facts;
 use crate::server::engine::judge::{self, Policy, Role};
+use crate::server::engine::operations::Operations;
 use crate::server::engine::output::{self, Capture};
 use crate::server::ops::installers;
 use crate::server::supply::freezer::Freezer;
@@ -42,8 +42,8 @@ const ADVISED_BYTES: usize = 4096;
 const END_OF_INPUT: &[u8] = b"\x04";
 
 pub struct Process {
-    /// The number of the errand that started it.
-    pub errand: u64,
+    /// The number of the operation that started it.
+    pub operation: u64,
     /// Its receivers also hear of new output.
     pub state: watch::Sender<ProcessState>,
     transcript: Mutex<Transcript>,
@@ -78,7 +78,7 @@ impl Ends {
 
 /// What a process needs of its session.
 pub struct Surroundings {
-    pub errands: Arc<Errands>,
+    pub operations: Arc<Operations>,
     pub meter: Meter,
     pub freezer: Option<Arc<Freezer>>,
     pub bounds: Bounds,
@@ -100,14 +100,14 @@ impl Process {
     /// Follows a process that has just started.
     pub fn follow(
         session: Surroundings,
-        (errand, state): (u64, ProcessState),
+        (operation, state): (u64, ProcessState),
         Ends { input, outputs }: Ends,
         Ending { exit, mut before, wall_ms }: Ending,
         is_lossless: bool,
     ) -> io::Result<Arc<Self>> {
         fcntl(&input, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         let process = Arc::new(Self {
-            errand,
+            operation,
             state: watch::Sender::new(state),
             transcript: Transcript::new(session.kept_bytes.clone(), is_lossless).into(),
             was_read: Notify::new(),
@@ -127,8 +127,12 @@ impl Process {
                 }
                 overdue = wall_ms;
                 let _ = session
-                    .errands
-                    .ask(Errand::Signal { started: errand, signal: libc::SIGKILL }, &[], None)
+                    .operations
+                    .ask(
+                        Operation::Signal { started: operation, signal: libc::SIGKILL, alone: false },
+                        &[],
+                        None,
+                    )
                     .await;
                 std::future::pending().await
             };
@@ -183,9 +187,9 @@ impl Process {
         loop {
             let room = lock(&self.transcript).make_room(Instant::now());
             match room {
-                Room::Free => return,
-                Room::Made => return tokio::time::sleep(FLOOD_PAUSE).await,
-                Room::NotBefore(time) => {
+                Capacity::Free => return,
+                Capacity::Made => return tokio::time::sleep(FLOOD_PAUSE).await,
+                Capacity::NotBefore(time) => {
                     _ = tokio::time::timeout_at(time.into(), self.was_read.notified()).await
                 }
             }
@@ -201,7 +205,8 @@ impl Process {
     fn advise(&self, session: &Surroundings) {
         let mut transcript = lock(&self.transcript);
         let tail = transcript.tail(ADVISED_BYTES);
-        let (network, grants) = (&session.engine.config.network, session.grants.as_ref());
+        let network = &session.engine.config.network;
+        let grants = session.grants.as_ref();
         for advice in installers::advice(network, grants, &[&String::from_utf8_lossy(&tail)]) {
             let stream = if self.state.borrow().terminal { Stream::Stdout } else { Stream::Stderr };
             transcript.push(stream, format!("nscell: {advice}\n").into());
@@ -235,7 +240,8 @@ impl Process {
             ..Facts::default()
         };
         let program = self.state.borrow().argv[0].clone();
-        let (role, isolation) = (Role::Program(Some(&program)), &session.engine.isolation);
+        let role = Role::Program(Some(&program));
+        let isolation = &session.engine.isolation;
         let bounds = &Bounds { wall_ms: overdue.unwrap_or_default(), ..session.bounds };
         judge::judge(facts, Policy { role, bounds, runtime: None, isolation })
     }

@@ -14,13 +14,13 @@ use super::process::{Ending, Ends, Process, Surroundings};
 use super::registry::Sessions;
 use super::session::{Session, Visit, with_errno};
 use super::system;
-use crate::ipc::errand::{Errand, Outcome, Start};
 use crate::ipc::init::Exec;
 use crate::ipc::layout::WORKSPACE;
+use crate::ipc::operation::{Operation, OperationResult, Start};
 use crate::languages::Runtime;
 use crate::protocol::{ErrorCode, ErrorReply, ProcessOutput, ProcessState, RunRequest};
 use crate::server::clients::peer::Caller;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::engine::plan::Plan;
 use crate::server::engine::program;
 use crate::server::ops::request::{
@@ -41,13 +41,16 @@ impl Sessions {
         caller: &Caller,
     ) -> Result<ProcessState, ErrorReply> {
         let session = self.visit(&op.session, caller)?;
-        let (engine, bounds, terminal) = (&session.engine, session.bounds, op.terminal);
+        let engine = &session.engine;
+        let bounds = session.bounds;
+        let terminal = op.terminal;
         let (plan, exec) = plan(&session, &op)?;
         let shown = exec.argv.iter().take(SHOWN_ARGUMENTS).map(|word| format!("{word:.SHOWN_CHARACTERS$}"));
-        let (argv, cwd) = (shown.collect(), exec.cwd.clone());
+        let argv = shown.collect();
+        let cwd = exec.cwd.clone();
         let policy = plan.policy()?;
 
-        let (_turn, []) = engine.admit([], &bounds, caller).await.map_err(Halt::into_error)?;
+        let (_turn, []) = engine.admit([], &bounds, caller).await.map_err(EarlyEnd::into_error)?;
         if let Ok(State { place: Some(place), .. }) = session.own().state.try_lock().as_deref() {
             self.note_network_use(&session, place);
         }
@@ -55,13 +58,14 @@ impl Sessions {
         let before = session.meter.counters().unwrap_or_default();
         let fds: Vec<BorrowedFd> = pipes.iter().flat_map(|(_, theirs)| theirs).map(AsFd::as_fd).collect();
         let (ended, exit) = oneshot::channel();
-        let errand = Errand::Start(Start { exec, policy, terminal }.into());
-        let done = session.ask(errand, &fds, Some(ended)).await?.map_err(|errno| not_started(errno, &cwd))?;
+        let operation = Operation::Start(Start { exec, policy, terminal }.into());
+        let done =
+            session.ask(operation, &fds, Some(ended)).await?.map_err(|errno| not_started(errno, &cwd))?;
         let ends = match pipes {
             Some((ends, _)) => Ok(ends),
             None => done.fd.ok_or(Errno::EMFILE.into()).and_then(Ends::terminal),
         };
-        let Outcome { pid, not_executed, .. } = done.outcome;
+        let OperationResult { pid, not_executed, .. } = done.outcome;
         let terminal = terminal.is_some();
         let state = ProcessState {
             pid,
@@ -84,7 +88,11 @@ impl Sessions {
             Ok(process) => Ok(session.processes.add(process)),
             Err(error) => {
                 let _ = session
-                    .ask(Errand::Signal { started: done.number, signal: libc::SIGKILL }, &[], None)
+                    .ask(
+                        Operation::Signal { started: done.number, signal: libc::SIGKILL, alone: false },
+                        &[],
+                        None,
+                    )
                     .await;
                 Err(cannot("follow the process")(error))
             }
@@ -143,8 +151,8 @@ impl Sessions {
         require((1..32).contains(&op.signal), "signal must be a number from 1 to 31")?;
         let (session, process) = self.process(&op.session, op.process, caller)?;
         process.killed_by_client.fetch_or(op.signal == libc::SIGKILL, Ordering::Relaxed);
-        let errand = Errand::Signal { started: process.errand, signal: op.signal };
-        session.ask(errand, &[], None).await?.map(drop).map_err(cannot("send the signal"))
+        let operation = Operation::Signal { started: process.operation, signal: op.signal, alone: op.alone };
+        session.ask(operation, &[], None).await?.map(drop).map_err(cannot("send the signal"))
     }
 
     pub fn resize_process(&self, op: ProcessResizeOp, caller: &Caller) -> Result<(), ErrorReply> {
@@ -156,7 +164,7 @@ impl Sessions {
 
 fn surroundings(session: &Session) -> Surroundings {
     Surroundings {
-        errands: session.errands.clone(),
+        operations: session.operations.clone(),
         meter: session.meter.clone(),
         freezer: session.jail.handle.freezer.clone(),
         bounds: session.bounds,

@@ -94,7 +94,8 @@ impl Sessions {
         caller: &Caller,
     ) -> Result<Arc<Entry>, ErrorReply> {
         let checked = open::check(engine, caller, options, origin)?;
-        let (id, record) = (self.endings.new_id()?, checked.record(caller));
+        let id = self.endings.new_id()?;
+        let record = checked.record(caller);
         let stored =
             match self.record_start.as_ref().filter(|_| record.options.system && !record.options.ephemeral) {
                 Some(start) => {
@@ -132,7 +133,8 @@ impl Sessions {
         checked: &Checked<'_>,
         caller: &Caller,
     ) -> Result<impl Sized + use<'a>, ErrorReply> {
-        let (tenant, memory_mb) = (&caller.tenant, checked.bounds.memory_mb);
+        let tenant = &caller.tenant;
+        let memory_mb = checked.bounds.memory_mb;
         let most = tenant.rules.sessions.unwrap_or(checked.engine.config.sessions.per_user);
         let opening = loop {
             match self.admit(entry, most, memory_mb)? {
@@ -204,10 +206,8 @@ impl Sessions {
             .iter()
             .filter_map(|other| Some((other.tenant.name == entry.tenant.name, reserved(other)?)))
             .collect();
-        let (cpus, slots) = (
-            held.iter().map(|(_, cpus)| cpus).sum::<f64>(),
-            self.store.engines.current().scheduler.load().slots,
-        );
+        let cpus = held.iter().map(|(_, cpus)| cpus).sum::<f64>();
+        let slots = self.store.engines.current().scheduler.load().slots;
         if cpus + wanted > slots as f64 + 1e-6 && held.iter().any(|(is_own, _)| *is_own) {
             return Err(ErrorReply::new(
                 ErrorCode::Busy,
@@ -339,7 +339,8 @@ impl Sessions {
         }
         self.endings.note(entry.id.as_str(), reason);
         entry.ended.cancel();
-        let (uid, label) = (entry.owner.uid, lock(&entry.record).options.label.clone());
+        let uid = entry.owner.uid;
+        let label = lock(&entry.record).options.label.clone();
         tracing::info!(uid, reason, label, tenant = %entry.tenant.name, "session closed");
         self.take_jail(entry, turn).await;
         self.delete_files(entry).await;

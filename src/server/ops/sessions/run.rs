@@ -19,7 +19,7 @@ use crate::languages::{Runtime, cells};
 use crate::protocol::{ErrorReply, Limits, RunRequest, RunResult, Status};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::job::Stream;
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
 use crate::server::engine::plan::Plan;
 use crate::server::engine::program::Program;
 use crate::server::ops::validate::{self, require};
@@ -27,11 +27,11 @@ use crate::server::ops::{installers, judging};
 use crate::server::supply::meter::Shortage;
 
 impl Sessions {
-    pub async fn run(&self, request: RunRequest, caller: &Caller) -> Result<RunResult, Halt> {
+    pub async fn run(&self, request: RunRequest, caller: &Caller) -> Result<RunResult, EarlyEnd> {
         let since = Instant::now();
         let visit = self.visit(request.session.as_deref().unwrap_or_default(), caller)?;
-        let (session, interpreter) =
-            (visit.share(), visit.interpreter(request.interpreter.as_deref().unwrap_or(OWN))?);
+        let session = visit.share();
+        let interpreter = visit.interpreter(request.interpreter.as_deref().unwrap_or(OWN))?;
         interpreter.cells.fetch_add(request.interpreter.is_some().into(), Ordering::Relaxed);
         let restarted = interpreter.restarted();
         let run = async {
@@ -46,7 +46,7 @@ impl Sessions {
         };
         let mut outcome = stopped_by(&restarted, caller, run).await;
         session.check_disk()?;
-        if let Err(Halt::Verdict(result)) = &mut outcome {
+        if let Err(EarlyEnd::Verdict(result)) = &mut outcome {
             result.state_lost.get_or_insert(false);
         }
         outcome
@@ -111,19 +111,19 @@ fn plan<'a>(
 }
 
 /// Closes a session whose jail has ended, and tells of lost variables.
-fn conclude(outcome: Result<RunResult, Halt>, lease: &mut Lease) -> Result<RunResult, Halt> {
+fn conclude(outcome: Result<RunResult, EarlyEnd>, lease: &mut Lease) -> Result<RunResult, EarlyEnd> {
     let has_ended = lease.place().is_ok_and(|place| place.jail().is_none());
     if has_ended {
         lease.session.closed.cancel();
     }
     let mut result = match outcome {
-        Err(Halt::Error(error)) if has_ended => {
+        Err(EarlyEnd::Error(error)) if has_ended => {
             let shared =
                 lease.session.meter.shortage(Default::default()).filter(|why| *why == Shortage::Shared);
             let error = shared.map_or(error.message, |why| why.to_string());
             return Err(ErrorReply::internal(format_args!("{error}; {}", lease.session.fate())).into());
         }
-        Err(Halt::Verdict(result)) => *result,
+        Err(EarlyEnd::Verdict(result)) => *result,
         other => other?,
     };
     let loss = match (has_ended, lease.state.untold_loss, lease.interpreter.is_own()) {
@@ -169,8 +169,9 @@ async fn run_leased(
     lease: &mut Lease,
     caller: &Caller,
     since: Instant,
-) -> Result<RunResult, Halt> {
-    let (session, interpreter) = (lease.session.share(), lease.interpreter.clone());
+) -> Result<RunResult, EarlyEnd> {
+    let session = lease.session.share();
+    let interpreter = lease.interpreter.clone();
     let root = lease.place()?.spec().root;
     if let Some(runtime) =
         plan.runtime.filter(|runtime| ![root, SHARED_ROOT, plan.shared_root()].contains(&runtime.root))

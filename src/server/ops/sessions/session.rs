@@ -13,15 +13,15 @@ use super::interpreter::{Interpreter, State};
 use super::process_table::Processes;
 use super::system::{self, System};
 use crate::config::limits::Bounds;
-use crate::ipc::errand::{Errand, Exit, FileErrand, NO_SUCH_USER};
+use crate::ipc::operation::{Exit, FileOperation, NO_SUCH_USER, Operation};
 use crate::languages::Environment;
 use crate::protocol::{ErrorCode, ErrorReply, RunRequest};
 use crate::server::clients::peer::Caller;
 use crate::server::clients::tenant::{Owner, Tenant};
 use crate::server::egress::Grants;
 use crate::server::engine::context::Engine;
-use crate::server::engine::errands::{Done, Errands, StoppedClocks, Undone};
-use crate::server::engine::judge::Halt;
+use crate::server::engine::judge::EarlyEnd;
+use crate::server::engine::operations::{Done, Operations, StoppedClocks, Undone};
 use crate::server::engine::place::{Place, SharedJail};
 use crate::server::ops::validate;
 use crate::server::supply::freezer::Frozen;
@@ -54,7 +54,7 @@ pub struct Session {
     pub allow: Option<Vec<String>>,
     /// The Python of which a worker waits in the jail, or why none does.
     pub warm: Result<String, String>,
-    pub errands: Arc<Errands>,
+    pub operations: Arc<Operations>,
     pub meter: Meter,
     pub processes: Processes,
     /// Room for connections to its ports.
@@ -136,7 +136,7 @@ impl Session {
             )
         };
         let freezer = self.jail.handle.freezer.as_ref().ok_or_else(lacking)?;
-        let _clocks = self.errands.stop_clocks().await.map_err(|_| self.no_answer())?;
+        let _clocks = self.operations.stop_clocks().await.map_err(|_| self.no_answer())?;
         Ok(Stopped { _frozen: freezer.freeze().await.map_err(cannot("freeze the session"))?, _clocks })
     }
 
@@ -207,9 +207,12 @@ impl Session {
 
     /// Makes a working folder, unless it is there.
     pub async fn make_folder(&self, path: &str, user: Option<String>) -> Result<(), ErrorReply> {
-        let errand =
-            Errand::File { path: path.into(), user: self.user(user)?, errand: FileErrand::MakeFolder };
-        let made = self.ask(errand, &[], None).await?;
+        let operation = Operation::File {
+            path: path.into(),
+            user: self.user(user)?,
+            operation: FileOperation::MakeFolder,
+        };
+        let made = self.ask(operation, &[], None).await?;
         made.map(drop)
             .map_err(|errno| ErrorReply::invalid(format_args!("cannot make {path:?}: {}", errno.desc())))
     }
@@ -230,19 +233,19 @@ impl Session {
         base.map_or_else(|| path.into(), |cwd| format!("{cwd}/{path}"))
     }
 
-    /// Has init do an errand. The outer error means that the session is over.
+    /// Has init do an operation. The outer error means that the session is over.
     pub async fn ask(
         &self,
-        errand: Errand,
+        operation: Operation,
         fds: &[BorrowedFd<'_>],
         exit: Option<oneshot::Sender<Exit>>,
     ) -> Result<Result<Done, Errno>, ErrorReply> {
-        let user = match &errand {
-            Errand::File { user, .. } | Errand::Archive { user, .. } => user.clone(),
-            Errand::Start(start) => start.exec.user.clone(),
+        let user = match &operation {
+            Operation::File { user, .. } | Operation::Archive { user, .. } => user.clone(),
+            Operation::Start(start) => start.exec.user.clone(),
             _ => None,
         };
-        let answer = self.errands.ask(errand, fds, exit).await;
+        let answer = self.operations.ask(operation, fds, exit).await;
         self.check_disk()?;
         match answer {
             Err(Undone::Failed(NO_SUCH_USER)) if user.is_some() => Err(ErrorReply::invalid(format_args!(
@@ -261,7 +264,7 @@ impl Session {
             biased;
             outcome = until => Ok(outcome),
             () = self.closed.cancelled() => Err(self.gone()),
-            () = caller.cancel.cancelled() => Err(Halt::cancelled().into_error()),
+            () = caller.cancel.cancelled() => Err(EarlyEnd::cancelled().into_error()),
         };
         self.check_disk().and(outcome)
     }
@@ -288,17 +291,17 @@ impl Visit {
     }
 
     /// Waits for the connection's earlier runs and file operations.
-    pub async fn in_line(mut self, caller: &Caller) -> Result<Self, Halt> {
+    pub async fn in_line(mut self, caller: &Caller) -> Result<Self, EarlyEnd> {
         let place = caller.cancel.run_until_cancelled(self.line_of(caller).lock_owned()).await;
-        self._place_in_line = Some(place.ok_or_else(Halt::cancelled)?);
+        self._place_in_line = Some(place.ok_or_else(EarlyEnd::cancelled)?);
         Ok(self)
     }
 
     /// Waits for the interpreter's earlier runs. A further interpreter waits for nothing else.
-    pub async fn lease(self, interpreter: Arc<Interpreter>, caller: &Caller) -> Result<Lease, Halt> {
+    pub async fn lease(self, interpreter: Arc<Interpreter>, caller: &Caller) -> Result<Lease, EarlyEnd> {
         let session = if interpreter.is_own() { self.in_line(caller).await? } else { self };
         let state = caller.cancel.run_until_cancelled(interpreter.state.clone().lock_owned()).await;
-        Ok(Lease { state: state.ok_or_else(Halt::cancelled)?, interpreter, session })
+        Ok(Lease { state: state.ok_or_else(EarlyEnd::cancelled)?, interpreter, session })
     }
 }
 

@@ -93,7 +93,8 @@ impl Sessions {
             "a snapshot's name has up to 64 letters, digits and signs of ._+-, and no sign first",
         )?;
         check_notes(&about.notes)?;
-        let (_claim, records) = (self.snapshots.claim(tenant, &name)?, self.store.make_records().await?);
+        let _claim = self.snapshots.claim(tenant, &name)?;
+        let records = self.store.make_records().await?;
         let is_operators = Storage::new(&engine.storage_dir()).stamp(&name).is_some()
             || engine.catalog.environment(&name).is_ok();
         require(
@@ -117,7 +118,8 @@ impl Sessions {
         check_count()?;
         let (worker, origin) = make.await?;
         let worker = worker.borrow();
-        let (holder, layers) = (Snapshot::holder(tenant, &name), origin.files.layers());
+        let holder = Snapshot::holder(tenant, &name);
+        let layers = origin.files.layers();
         let snapshot =
             Snapshot { tenant: tenant.name.to_string(), name, tags, created_ms: now_ms(), origin, ..about };
         worker.ask::<()>(&Request::Pin(holder.clone(), layers)).await?;
@@ -133,7 +135,8 @@ impl Sessions {
         op: SnapshotUpdateOp,
         caller: &Caller,
     ) -> Result<SnapshotInfo, ErrorReply> {
-        let (name, tenant) = (&op.snapshot, &caller.tenant);
+        let name = &op.snapshot;
+        let tenant = &caller.tenant;
         let records = self.store.records().await?.ok_or_else(|| no_such_snapshot(name))?;
         let _claim = self.snapshots.claim_in_turn(tenant, name).await;
         let mut snapshot = Snapshots::find(records, tenant, name)?.ok_or_else(|| no_such_snapshot(name))?;

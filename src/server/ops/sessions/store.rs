@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::disk::has_less_room;
 use super::registry::Sessions;
 use super::session::Session;
-use crate::ipc::errand::Errand;
+use crate::ipc::operation::Operation;
 use crate::protocol::{ErrorCode, ErrorReply};
 use crate::server::clients::peer::Caller;
 use crate::server::util::cannot;
@@ -26,8 +26,8 @@ impl Sessions {
                 self.system_opened.notified().await;
             }
             let growth = |session: Arc<Session>| {
-                let (written, storage) =
-                    (session.system.as_ref()?.disk.growth()?, &session.engine.config.storage);
+                let written = session.system.as_ref()?.disk.growth()?;
+                let storage = &session.engine.config.storage;
                 has_less_room(&session.engine.storage_dir(), storage.keep_free_mb)
                     .then_some((written, session))
             };
@@ -59,7 +59,7 @@ impl Sessions {
         let system = system.ok_or_else(|| {
             ErrorReply::invalid("only a system session from an image of the store has changes")
         })?;
-        session.ask(Errand::KillAll, &[], None).await?.map_err(cannot("stop the session's processes"))?;
+        session.ask(Operation::KillAll, &[], None).await?.map_err(cannot("stop the session's processes"))?;
         Ok(system.disk.lend())
     }
 }

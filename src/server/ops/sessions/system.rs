@@ -60,7 +60,8 @@ pub fn check(
     options: &SessionOptions,
     known: Option<Origin>,
 ) -> Result<Origin, ErrorReply> {
-    let (config, subordinate) = (&engine.config, check_permission(engine, caller)?);
+    let config = &engine.config;
+    let subordinate = check_permission(engine, caller)?;
     if has_less_room(&engine.storage_dir(), config.storage.keep_free_mb) {
         return Err(ErrorReply::internal("the host's storage.dir has less room than storage.keep_free_mb"));
     }

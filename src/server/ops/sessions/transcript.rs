@@ -33,7 +33,7 @@ pub struct Transcript {
 
 /// Whether more output may be taken in.
 #[derive(Debug, PartialEq)]
-pub enum Room {
+pub enum Capacity {
     Free,
     /// At the cost of output that nobody has read.
     Made,
@@ -88,21 +88,22 @@ impl Transcript {
     }
 
     /// Drops what is too old to keep.
-    pub fn make_room(&mut self, now: Instant) -> Room {
-        let mut room = Room::Free;
+    pub fn make_room(&mut self, now: Instant) -> Capacity {
+        let mut room = Capacity::Free;
         while let Some(first) = self.pieces.front() {
             let crowded = self.session_cost.is_full();
-            let (length, cost) = (first.data.len() as u64, first.data.len() + PIECE_OVERHEAD);
+            let length = first.data.len() as u64;
+            let cost = first.data.len() + PIECE_OVERHEAD;
             if self.cost - cost < if crowded { PIECE_BYTES } else { KEPT_BYTES } {
                 break;
             }
             if self.start + length > self.read_to.unwrap_or(0) {
                 if self.is_lossless {
-                    return Room::NotBefore(now + READER_PATIENCE);
+                    return Capacity::NotBefore(now + READER_PATIENCE);
                 } else if now < self.patient_until {
-                    return Room::NotBefore(self.patient_until);
+                    return Capacity::NotBefore(self.patient_until);
                 }
-                room = Room::Made;
+                room = Capacity::Made;
             }
             self.pieces.pop_front();
             self.start += length;
@@ -178,10 +179,11 @@ mod tests {
     #[test]
     fn a_reader_is_waited_for_and_then_left_behind() {
         let mut transcript = full();
-        let Room::NotBefore(time) = transcript.make_room(transcript.patient_until - READER_PATIENCE) else {
+        let Capacity::NotBefore(time) = transcript.make_room(transcript.patient_until - READER_PATIENCE)
+        else {
             panic!("no wait")
         };
-        assert_eq!(transcript.make_room(time), Room::Made);
+        assert_eq!(transcript.make_room(time), Capacity::Made);
         assert_eq!(transcript.read(0).skipped, 4 * PIECE_BYTES as u64);
     }
 
@@ -189,7 +191,7 @@ mod tests {
     fn what_was_read_makes_room() {
         let mut transcript = full();
         transcript.acknowledge(transcript.end());
-        assert_eq!(transcript.make_room(Instant::now()), Room::Free);
+        assert_eq!(transcript.make_room(Instant::now()), Capacity::Free);
         let session_cost = transcript.session_cost.clone();
         drop(transcript);
         assert_eq!(session_cost.bytes(), 0);

@@ -106,7 +106,8 @@ impl Snapshots {
     /// Oldest first. Damaged ones are left out.
     pub fn all(&self, records: &Records, tenant: &Tenant) -> Result<Vec<Arc<Snapshot>>, ErrorReply> {
         let names = records.names(&record_name(tenant, "")).map_err(cannot("list the snapshots"))?;
-        let (mut known, mut all) = (lock(&self.known), Vec::new());
+        let mut known = lock(&self.known);
+        let mut all = Vec::new();
         for (name, number) in names {
             let found =
                 known.remove(&name).filter(|(known, _)| *known == number).map(|(_, snapshot)| snapshot);
@@ -144,7 +145,8 @@ impl Snapshots {
     }
 
     pub fn remove(&self, records: &Records, tenant: &Tenant, name: &str) -> Result<(), ErrorReply> {
-        let (name, _alone) = (record_name(tenant, name), lock(&self.writing));
+        let name = record_name(tenant, name);
+        let _alone = lock(&self.writing);
         lock(&self.known).remove(&name);
         records.remove(&name).map_err(cannot("remove the snapshot's record"))
     }

@@ -143,7 +143,7 @@ class Container:
                 result = await self.session.run(argv=argv, timeout=min(timeout, 600), outputs=[])
                 if result.ok:
                     return
-                output = (result.stdout + result.stderr)[-_SHOWN_CHARACTERS:]
+                output = f"{argv}: {result.message}\n{(result.stdout + result.stderr)[-_SHOWN_CHARACTERS:]}"
             if time.monotonic() >= next_verdict:
                 next_verdict, failures = time.monotonic() + interval, failures + 1
             if failures >= (check.get("Retries") or 3):

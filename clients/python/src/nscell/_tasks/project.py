@@ -105,7 +105,12 @@ class Project:
             if not is_busy:
                 raise
             if opened and load["sessions"] == 0 and now["sessions"] == len(opened):
-                raise TaskRefused(f"the task's services would not fit even on an empty daemon: {error}") from None
+                need = sum((options.get("limits") or {}).get("memory_mb", 0) for options in wanted)
+                raise TaskRefused(
+                    f"the task's {len(wanted)} services need {need} MiB, and would not fit even on an empty daemon. "
+                    f"Sessions may take three quarters of its {load['memory_budget_mb']} MiB (scheduler.memory_mb), "
+                    "within the caps of the tenant"
+                ) from None
             return str(error)
         return opened
 

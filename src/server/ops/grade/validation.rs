@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::findings::Trial;
+use super::findings::Validation;
 use super::grader::{Attempt, Grader, finished};
 use super::judge::judge;
 use super::memory::{self, Hash};
@@ -22,7 +22,7 @@ use crate::server::ops::{run, tenants};
 const PROBE_MS: u64 = 120_000;
 const EMPTY_PASSES: &str = "an empty solution passes the problem's tests";
 
-/// Nobody else's trial stands for the caller's, and none from before a reload.
+/// Nobody else's validation stands for the caller's, and none from before a reload.
 fn key(grader: &Grader, subject: &[&[u8]]) -> Hash {
     let place = format!("{:?} {:?} {}", grader.caller.peer.owner(), grader.environment, grader.engine.serial);
     memory::hash(&[&[place.as_bytes()], subject].concat())
@@ -32,7 +32,7 @@ fn key_of_problem(grader: &Grader, what: &str) -> Hash {
     key(grader, &[what.as_bytes(), &grader.row_hash, &serde_json::to_vec(grader.options).unwrap_or_default()])
 }
 
-pub async fn of_problem(grader: &Grader<'_>, bench: &mut Bench) -> Result<Arc<Trial>, ErrorReply> {
+pub async fn of_problem(grader: &Grader<'_>, bench: &mut Bench) -> Result<Arc<Validation>, ErrorReply> {
     let (problem, key) = (grader.problem, key_of_problem(grader, "problem"));
     if grader.options.strict && problem.tests.are_inseparable() {
         return Err(fault("its tests must run in the sample's process, which strict refuses"));
@@ -71,12 +71,12 @@ async fn probe(grader: &Grader<'_>, language: &str, library: &Library) -> Result
         } else {
             match program::judge(grader, &ProgramTests::new(tests.into()), &solution, request).await {
                 // There is no empty program in this language. The samples find out whether there is a runtime.
-                Err(error) if error.code == ErrorCode::JudgeFailed => return Ok(Trial::default()),
+                Err(error) if error.code == ErrorCode::JudgeFailed => return Ok(Validation::default()),
                 other => other?,
             }
         };
         match grade.verdict {
-            Verdict::Passed => Ok(Trial::default()),
+            Verdict::Passed => Ok(Validation::default()),
             _ if !library.name.is_empty() => Err(fault(format_args!("the problem needs {}", library.name))),
             _ => Err(fault(format_args!(
                 "even an empty {language} program does not pass on this host ({})",
@@ -87,8 +87,13 @@ async fn probe(grader: &Grader<'_>, language: &str, library: &Library) -> Result
     grader.memory.remember(key(grader, &[language.as_bytes(), library.name.as_bytes()]), run).await.map(drop)
 }
 
-async fn of_program(grader: &Grader<'_>, language: &str, bench: &mut Bench) -> Result<Trial, ErrorReply> {
-    let (mut trial, prompt) = (Trial { same_process: true, ..Trial::default() }, &grader.problem.prompt);
+async fn of_program(
+    grader: &Grader<'_>,
+    language: &str,
+    bench: &mut Bench,
+) -> Result<Validation, ErrorReply> {
+    let mut validation = Validation { same_process: true, ..Validation::default() };
+    let prompt = &grader.problem.prompt;
     let empty = match language {
         "ruby" => Some(format!("{prompt}\nend\n")),
         "javascript" | "typescript" | "r" | "perl" => Some(format!("{prompt}\n}}\n")),
@@ -96,20 +101,24 @@ async fn of_program(grader: &Grader<'_>, language: &str, bench: &mut Bench) -> R
         _ => None,
     };
     if let Some(solution) = &empty {
-        let attempt = Attempt { language, solution, partial: false, trial: &trial };
+        let attempt = Attempt { language, solution, partial: false, validation: &validation };
         if judge(grader, attempt, bench).await?.verdict == Verdict::Passed {
             return Err(fault(EMPTY_PASSES));
         }
     }
-    let own = own_solution(grader, language, &trial, bench).await?;
-    trial.is_too_tight = accept_own(own)?;
-    Ok(trial)
+    let own = own_solution(grader, language, &validation, bench).await?;
+    validation.is_too_tight = accept_own(own)?;
+    Ok(validation)
 }
 
-async fn of_python(grader: &Grader<'_>, tests: &PythonTests, bench: &mut Bench) -> Result<Trial, ErrorReply> {
+async fn of_python(
+    grader: &Grader<'_>,
+    tests: &PythonTests,
+    bench: &mut Bench,
+) -> Result<Validation, ErrorReply> {
     let must_share = grader.options.same_process || tests.are_inseparable;
-    let mut trial = match with_stub(grader, tests, must_share, bench).await? {
-        Ok(trial) => trial,
+    let mut validation = match with_stub(grader, tests, must_share, bench).await? {
+        Ok(validation) => validation,
         Err(why) if grader.options.strict => {
             return Err(fault(format_args!(
                 "its tests must run in the sample's process, which strict refuses: {why}"
@@ -117,19 +126,19 @@ async fn of_python(grader: &Grader<'_>, tests: &PythonTests, bench: &mut Bench) 
         }
         Err(_) => with_stub(grader, tests, true, bench).await?.map_err(fault)?,
     };
-    let mut own = own_solution(grader, "python", &trial, bench).await;
+    let mut own = own_solution(grader, "python", &validation, bench).await;
     let passes = |own: &Result<Option<Grade>, _>| matches!(own, Ok(grade) if grade.as_ref().is_none_or(|it| it.verdict == Verdict::Passed));
     let is_ours = own.as_ref().is_err_and(|error| error.code != ErrorCode::JudgeFailed);
     // What the tests share with a solution may show only when a right one runs.
-    if !passes(&own) && !is_ours && !trial.same_process && !grader.options.strict {
-        let shared = Trial { same_process: true, plan: trial.plan.clone(), ..trial };
+    if !passes(&own) && !is_ours && !validation.same_process && !grader.options.strict {
+        let shared = Validation { same_process: true, plan: validation.plan.clone(), ..validation };
         let own_there = own_solution(grader, "python", &shared, bench).await;
         if passes(&own_there) {
-            (trial, own) = (with_stub(grader, tests, true, bench).await?.map_err(fault)?, own_there);
+            (validation, own) = (with_stub(grader, tests, true, bench).await?.map_err(fault)?, own_there);
         }
     }
-    trial.is_too_tight = accept_own(own?)?;
-    Ok(trial)
+    validation.is_too_tight = accept_own(own?)?;
+    Ok(validation)
 }
 
 /// Runs the tests on a solution that does nothing. The inner error says why they cannot run apart from a solution.
@@ -138,7 +147,7 @@ async fn with_stub(
     tests: &PythonTests,
     same_process: bool,
     bench: &mut Bench,
-) -> Result<Result<Trial, String>, ErrorReply> {
+) -> Result<Result<Validation, String>, ErrorReply> {
     let mut request = grader.request("python", grader.options.memory_mb);
     let wall_ms = grader.within_ceiling(grader.wall_ms().max(grader.problem.rule.wall_ms) * 2);
     let head = if same_process { grader.prelude("") } else { String::new() };
@@ -161,7 +170,7 @@ async fn with_stub(
         _ if report.end == Some(End::Unused) || total == Some(0) => {
             Err(fault("it has no test that runs and uses the solution"))
         }
-        _ => Ok(Ok(Trial { plan, same_process, tests: total.unwrap_or(0), is_too_tight: false })),
+        _ => Ok(Ok(Validation { plan, same_process, tests: total.unwrap_or(0), is_too_tight: false })),
     }
 }
 
@@ -169,11 +178,11 @@ async fn with_stub(
 async fn own_solution(
     grader: &Grader<'_>,
     language: &str,
-    trial: &Trial,
+    validation: &Validation,
     bench: &mut Bench,
 ) -> Result<Option<Grade>, ErrorReply> {
     let Reference::Trusted(solution) = &grader.problem.reference else { return Ok(None) };
-    let attempt = Attempt { language, solution, partial: false, trial };
+    let attempt = Attempt { language, solution, partial: false, validation };
     match judge(grader, attempt, bench).await? {
         // Some tests are random.
         grade if grade.verdict == Verdict::Failed => judge(grader, attempt, bench).await.map(Some),
@@ -201,14 +210,15 @@ pub async fn refuse_vacuous_cases(grader: &Grader<'_>, bench: &mut Bench) -> Res
         match with_empty_program(grader, bench).await {
             Ok(Verdict::Passed) => Err(fault(EMPTY_PASSES)),
             Err(error) if error.code != ErrorCode::JudgeFailed || judging.interactor.is_none() => Err(error),
-            _ => Ok(Trial::default()),
+            _ => Ok(Validation::default()),
         }
     };
     grader.memory.remember(key_of_problem(grader, "empty"), run).await.map(drop)
 }
 
 async fn with_empty_program(grader: &Grader<'_>, bench: &mut Bench) -> Result<Verdict, ErrorReply> {
-    let attempt = Attempt { language: "python", solution: "", partial: false, trial: &Trial::default() };
+    let attempt =
+        Attempt { language: "python", solution: "", partial: false, validation: &Validation::default() };
     Ok(judge(grader, attempt, bench).await?.verdict)
 }
 

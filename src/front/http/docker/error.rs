@@ -11,14 +11,14 @@ use crate::client::Error;
 use crate::front::http::refusal::Refusal;
 
 #[derive(Clone, Debug)]
-pub struct Fault {
+pub struct DockerError {
     pub status: StatusCode,
     pub message: String,
 }
 
-pub type Reply = Result<Response, Fault>;
+pub type Reply = Result<Response, DockerError>;
 
-impl Fault {
+impl DockerError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: format!("{message:#}") }
     }
@@ -45,20 +45,20 @@ impl Fault {
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for DockerError {
     fn from(error: Error) -> Self {
         let Refusal { status, error } = error.into();
         Self { status, message: error.message }
     }
 }
 
-impl From<tokio::task::JoinError> for Fault {
+impl From<tokio::task::JoinError> for DockerError {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::internal(error)
     }
 }
 
-impl IntoResponse for Fault {
+impl IntoResponse for DockerError {
     fn into_response(self) -> Response {
         (self.status, Json(json!({ "message": self.message }))).into_response()
     }

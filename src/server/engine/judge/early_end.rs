@@ -3,13 +3,13 @@
 use crate::protocol::{ErrorCode, ErrorReply, RunResult, Status};
 
 #[derive(Clone, Debug)]
-pub enum Halt {
+pub enum EarlyEnd {
     /// It is judged all the same: it was cancelled or refused, or did not compile.
     Verdict(Box<RunResult>),
     Error(ErrorReply),
 }
 
-impl Halt {
+impl EarlyEnd {
     pub fn cancelled() -> Self {
         let message = Some(CANCELLED.into());
         Self::Verdict(RunResult { status: Status::Cancelled, message, ..RunResult::default() }.into())
@@ -32,7 +32,7 @@ impl Halt {
 
 pub const CANCELLED: &str = "The run was cancelled.";
 
-impl From<ErrorReply> for Halt {
+impl From<ErrorReply> for EarlyEnd {
     fn from(error: ErrorReply) -> Self {
         Self::Error(error)
     }

@@ -12,13 +12,13 @@ use crate::front::http::refusal::Refusal;
 use crate::protocol::{ErrorCode, ErrorReply};
 
 #[derive(Debug)]
-pub struct Fault {
+pub struct E2bError {
     pub status: StatusCode,
     pub message: String,
     pub retry_after_s: Option<u64>,
 }
 
-impl Fault {
+impl E2bError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: format!("{:.2000}", message.to_string()), retry_after_s: None }
     }
@@ -68,13 +68,13 @@ impl Fault {
     }
 }
 
-impl From<Refusal> for Fault {
+impl From<Refusal> for E2bError {
     fn from(refusal: Refusal) -> Self {
         Self::new(refusal.status, refusal.error.message)
     }
 }
 
-impl From<ErrorReply> for Fault {
+impl From<ErrorReply> for E2bError {
     fn from(error: ErrorReply) -> Self {
         let status = match (error.code, error.errno.as_deref()) {
             (ErrorCode::NotFound, None) => return Self::gone_because(error.message),
@@ -90,7 +90,7 @@ impl From<ErrorReply> for Fault {
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for E2bError {
     fn from(error: Error) -> Self {
         match error {
             Error::Reply(error) => error.into(),
@@ -99,7 +99,7 @@ impl From<Error> for Fault {
     }
 }
 
-impl IntoResponse for Fault {
+impl IntoResponse for E2bError {
     fn into_response(self) -> Response {
         let retry_after = self.retry_after_s.map(|seconds| [(header::RETRY_AFTER, seconds)]);
         (self.status, retry_after, Json(json!({ "code": self.status.as_u16(), "message": self.message })))

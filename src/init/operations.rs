@@ -1,4 +1,4 @@
-//! Carrying out what the server asks of a session beside its jobs. Each errand is short, since a job's clock waits.
+//! Carrying out what the server asks of a session beside its jobs. Each operation is short, since a job's clock waits.
 
 use std::fs::File;
 use std::io;
@@ -17,70 +17,73 @@ use super::processes::Processes;
 use super::supervisor::new_socket;
 use super::workspace::Workspace;
 use super::{archives, folders, metadata, users};
-use crate::ipc::errand::{Errand, FileErrand, Outcome, Report, Start};
 use crate::ipc::failure::{Failure, Step, errno_of};
+use crate::ipc::operation::{FileOperation, Operation, OperationResult, Report, Start};
 use crate::protocol::TerminalSize;
 
 /// An outcome, and a descriptor to go with it.
-type Done = io::Result<(Outcome, Option<OwnedFd>)>;
+type Done = io::Result<(OperationResult, Option<OwnedFd>)>;
 
-/// Takes the next errand, which must be there.
+/// Takes the next operation, which must be there.
 pub fn serve(workspace: &Workspace, processes: &mut Processes) -> Result<(), Failure> {
-    let Some(Ok(((number, errand), mut fds))) =
-        processes.beside.as_ref().map(|beside| beside.errands.receive())
+    let Some(Ok(((number, operation), mut fds))) =
+        processes.beside.as_ref().map(|beside| beside.operations.receive())
     else {
         processes.beside = None;
         return Ok(());
     };
-    let done = match errand {
-        Errand::StopClocks => return stand_still(processes, number),
-        Errand::StartClocks => Ok(Default::default()),
-        Errand::File { path, user, errand } => users::act_as(user.as_deref())
+    let done = match operation {
+        Operation::StopClocks => return stand_still(processes, number),
+        Operation::StartClocks => Ok(Default::default()),
+        Operation::File { path, user, operation } => users::act_as(user.as_deref())
             .map_err(Into::into)
-            .and_then(|_| with_file(workspace, &path, errand, fds)),
-        Errand::KillAll => {
+            .and_then(|_| with_file(workspace, &path, operation, fds)),
+        Operation::KillAll => {
             processes.kill_all();
             Ok(Default::default())
         }
-        Errand::Start(order) => {
+        Operation::Start(order) => {
             // Or the next job would take the new process down with those that were refused.
             if !processes.has_a_job() {
                 processes.set_refusal_aside();
             }
             start(processes, number, &order, fds)?
         }
-        Errand::Archive { user, errand } => {
-            archives::start(processes, number, user.as_deref(), &errand, fds).map(|()| Default::default())
+        Operation::Archive { user, operation } => {
+            archives::start(processes, number, user.as_deref(), &operation, fds).map(|()| Default::default())
         }
-        Errand::Signal { started, signal } => {
-            let sent = processes.beside.iter().try_for_each(|beside| beside.signal(started, signal));
+        Operation::Signal { started, signal, alone } => {
+            let sent = processes.beside.iter().try_for_each(|beside| beside.signal(started, signal, alone));
             sent.map(|()| Default::default()).map_err(Into::into)
         }
-        Errand::JobChannel => fds.pop().ok_or(Errno::EMFILE.into()).map(|fd| {
+        Operation::JobChannel => fds.pop().ok_or(Errno::EMFILE.into()).map(|fd| {
             processes.channels.push(JobChannel::new(fd.into()));
             Default::default()
         }),
-        Errand::Socket { ipv6 } => {
-            new_socket(ipv6).map(|fd| (Outcome::default(), Some(fd))).map_err(Into::into)
+        Operation::Socket { ipv6 } => {
+            new_socket(ipv6).map(|fd| (OperationResult::default(), Some(fd))).map_err(Into::into)
         }
     };
     let Some(beside) = &processes.beside else { return Ok(()) };
-    let fail = |error| beside.errands.send(&(number, Report::Done(Err(errno_of(&error) as i32))), &[]);
+    let fail = |error| beside.operations.send(&(number, Report::Done(Err(errno_of(&error) as i32))), &[]);
     let sent = done.and_then(|(outcome, fd)| {
-        beside.errands.send(&(number, Report::Done(Ok(outcome))), fd.as_ref().map(AsFd::as_fd).as_slice())
+        beside.operations.send(&(number, Report::Done(Ok(outcome))), fd.as_ref().map(AsFd::as_fd).as_slice())
     });
     sent.or_else(fail).step("reach the server")
 }
 
-/// Returns when the next errand is there. The server freezes and thaws the jail meanwhile.
+/// Returns when the next operation is there. The server freezes and thaws the jail meanwhile.
 fn stand_still(processes: &mut Processes, number: u64) -> Result<(), Failure> {
     let Processes { beside: Some(beside), channels, .. } = processes else { return Ok(()) };
     let since = Instant::now();
     for JobChannel { running, server, .. } in channels.iter_mut() {
         running.iter_mut().for_each(|running| running.give_up_slot(server));
     }
-    beside.errands.send(&(number, Report::Done(Ok(Outcome::default()))), &[]).step("reach the server")?;
-    while poll(&mut [PollFd::new(beside.errands.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
+    beside
+        .operations
+        .send(&(number, Report::Done(Ok(OperationResult::default()))), &[])
+        .step("reach the server")?;
+    while poll(&mut [PollFd::new(beside.operations.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
         == Err(Errno::EINTR)
     {}
     channels
@@ -90,21 +93,23 @@ fn stand_still(processes: &mut Processes, number: u64) -> Result<(), Failure> {
     Ok(())
 }
 
-fn with_file(workspace: &Workspace, path: &str, errand: FileErrand, mut fds: Vec<OwnedFd>) -> Done {
-    let listing = |entries| (Outcome { entries, ..Outcome::default() }, None);
-    match errand {
-        FileErrand::Open => return Ok((Outcome::default(), Some(workspace.open_for_reading(path)?.into()))),
-        FileErrand::Stat => return Ok(listing(vec![folders::stat(path)?])),
-        FileErrand::List => return Ok(listing(folders::list(path)?)),
-        FileErrand::Write { offset, mode, metadata } => {
+fn with_file(workspace: &Workspace, path: &str, operation: FileOperation, mut fds: Vec<OwnedFd>) -> Done {
+    let listing = |entries| (OperationResult { entries, ..OperationResult::default() }, None);
+    match operation {
+        FileOperation::Open => {
+            return Ok((OperationResult::default(), Some(workspace.open_for_reading(path)?.into())));
+        }
+        FileOperation::Stat => return Ok(listing(vec![folders::stat(path)?])),
+        FileOperation::List => return Ok(listing(folders::list(path)?)),
+        FileOperation::Write { offset, mode, metadata } => {
             let file =
                 workspace.write_chunk(path, offset, mode, &File::from(fds.pop().ok_or(Errno::EMFILE)?))?;
             metadata.map_or(Ok(()), |new| metadata::replace(&file, &new))?
         }
-        FileErrand::MoveTo(to) => folders::rename(workspace, path, &to)?,
-        FileErrand::LinkTo(to) => folders::link(workspace, path, &to)?,
-        FileErrand::Remove { recursive } => folders::remove(workspace, path, recursive)?,
-        FileErrand::MakeFolder => folders::make(workspace, path)?,
+        FileOperation::MoveTo(to) => folders::rename(workspace, path, &to)?,
+        FileOperation::LinkTo(to) => folders::link(workspace, path, &to)?,
+        FileOperation::Remove { recursive } => folders::remove(workspace, path, recursive)?,
+        FileOperation::MakeFolder => folders::make(workspace, path)?,
     }
     Ok(Default::default())
 }

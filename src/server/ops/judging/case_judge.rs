@@ -7,8 +7,8 @@ use crate::protocol::{Case, Data, ErrorReply, JudgeProtocol, RunResult, Status};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::facts::Facts;
 use crate::server::engine::job::{Job, Stream};
-use crate::server::engine::judge::{self, Halt, Opinion};
-use crate::server::engine::place::{Place, Room};
+use crate::server::engine::judge::{self, EarlyEnd, Opinion};
+use crate::server::engine::place::{Allocation, Place};
 use crate::server::engine::program::Program;
 use crate::server::engine::total::Total;
 use crate::server::engine::value::{Rule, Value};
@@ -20,7 +20,7 @@ use crate::server::util::{SCAN_COST, heavy};
 const ANSWER_FACTOR: u64 = 8;
 
 /// What all of a request's cases have in common.
-pub struct Trial<'a> {
+pub struct CaseJudge<'a> {
     pub program: Program<'a>,
     pub checker: Option<Referee<'a>>,
     pub interactor: Option<Referee<'a>>,
@@ -35,23 +35,24 @@ pub struct Places {
     interactor: Option<Place>,
 }
 
-impl Trial<'_> {
+impl CaseJudge<'_> {
     pub fn specs(&self) -> Vec<Spec> {
         let referees = self.checker.iter().chain(&self.interactor).map(|referee| referee.program.spec);
         referees.chain([self.program.spec]).collect()
     }
 
-    pub fn places(&self, room: &Room) -> Places {
-        let place =
-            |referee: &Option<Referee>| referee.as_ref().map(|referee| room.place(referee.program.spec));
+    pub fn places(&self, allocation: &Allocation) -> Places {
+        let place = |referee: &Option<Referee>| {
+            referee.as_ref().map(|referee| allocation.place(referee.program.spec))
+        };
         Places {
-            program: room.place(self.program.spec),
+            program: allocation.place(self.program.spec),
             checker: place(&self.checker),
             interactor: place(&self.interactor),
         }
     }
 
-    pub async fn run(&self, case: &Case, places: &mut Places, turn: &Turn) -> Result<RunResult, Halt> {
+    pub async fn run(&self, case: &Case, places: &mut Places, turn: &Turn) -> Result<RunResult, EarlyEnd> {
         let mut job = Job { total: self.total.as_ref(), ..self.program.job()? };
         job.streams[0] = Stream::Bytes(&case.stdin);
         let place = &mut places.program;
@@ -81,7 +82,7 @@ impl Trial<'_> {
         output: &[u8],
         place: &mut Place,
         turn: &Turn,
-    ) -> Result<Opinion, Halt> {
+    ) -> Result<Opinion, EarlyEnd> {
         let files = checker.files(case, output)?;
         let mut job = checker.job(&files, false)?;
         if checker.protocol == JudgeProtocol::Kattis {
@@ -106,7 +107,7 @@ impl Trial<'_> {
         mut job: Job<'_>,
         place: &mut Place,
         turn: &Turn,
-    ) -> Result<(RunResult, Vec<u8>), Halt> {
+    ) -> Result<(RunResult, Vec<u8>), EarlyEnd> {
         if self.checker.is_some() {
             // A right answer need not be of the expected one's length.
             let most = self.program.engine.config.ceilings().output_bytes;
@@ -139,7 +140,7 @@ impl Trial<'_> {
         job: Job<'_>,
         place: &mut Place,
         turn: &Turn,
-    ) -> Result<RunResult, Halt> {
+    ) -> Result<RunResult, EarlyEnd> {
         let arguments =
             format!("[{}]", case.args.iter().flatten().map(Data::json).collect::<Vec<_>>().join(","));
         let expected = case.returns.as_ref().map(Data::json);
@@ -167,7 +168,7 @@ impl Trial<'_> {
         place: &mut Place,
         (interactor, its_place): (&Referee<'_>, &mut Place),
         turn: &Turn,
-    ) -> Result<(RunResult, Vec<u8>), Halt> {
+    ) -> Result<(RunResult, Vec<u8>), EarlyEnd> {
         let files = interactor.files(case, &[])?;
         let mut its_job = interactor.job(&files, self.checker.is_some())?;
         for streams in [&mut job.streams, &mut its_job.streams] {

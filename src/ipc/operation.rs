@@ -1,6 +1,6 @@
 //! A second channel to a session's init, for what goes on beside its jobs. Init serves it even while a job runs.
 //!
-//! The server sends a number and an [`Errand`], and each [`Report`] has the number of the errand that it is about.
+//! The server sends a number and an [`Operation`], and each [`Report`] has the number of the operation that it is about.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,12 @@ pub const MAX_LISTED_BYTES: usize = 8 << 20;
 pub const NO_SUCH_USER: Errno = Errno::ENOKEY;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Errand {
+pub enum Operation {
     /// In a system session, and only there, it has a user.
     File {
         path: String,
         user: Option<String>,
-        errand: FileErrand,
+        operation: FileOperation,
     },
     /// Kills every process, and answers when they are gone.
     KillAll,
@@ -31,17 +31,18 @@ pub enum Errand {
     /// Brings a pipe for the tar stream, and one for an [`ArchiveFailure`]. A child does the work, as a process would.
     Archive {
         user: Option<String>,
-        errand: ArchiveErrand,
+        operation: ArchiveOperation,
     },
-    /// For the process group of what errand number `started` started.
+    /// For the process that operation number `started` started, and unless `alone` for its process group.
     Signal {
         started: u64,
         signal: i32,
+        alone: bool,
     },
     /// Brings one more channel for [jobs](super::init), which run beside those of the others. It has an interpreter of its
     /// own, which is killed when the channel closes.
     JobChannel,
-    /// Before the jail is frozen: its jobs are charged no time until the next errand, and init does nothing.
+    /// Before the jail is frozen: its jobs are charged no time until the next operation, and init does nothing.
     StopClocks,
     StartClocks,
     /// Sends back a new TCP socket of the jail's network.
@@ -51,7 +52,7 @@ pub enum Errand {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum FileErrand {
+pub enum FileOperation {
     /// Copies the descriptor's content into the file.
     Write {
         offset: u64,
@@ -71,7 +72,7 @@ pub enum FileErrand {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum ArchiveErrand {
+pub enum ArchiveOperation {
     Pack(Pack),
     Unpack(Unpack),
 }
@@ -92,13 +93,13 @@ pub struct Start {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// What came of it, or an errno.
-    Done(Result<Outcome, i32>),
+    Done(Result<OperationResult, i32>),
     /// The process that it started has ended.
     Ended(Exit),
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct OperationResult {
     pub entries: Vec<FileEntry>,
     pub pid: i32,
     pub not_executed: bool,

@@ -1,4 +1,4 @@
-//! The server's end of a session's [errands](crate::ipc::errand). Any number may be under way.
+//! The server's end of a session's [operations](crate::ipc::operation). Any number may be under way.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,8 +10,8 @@ use nix::errno::Errno;
 use tokio::sync::{MutexGuard, OwnedMutexGuard, oneshot};
 
 use crate::ipc::channel::Channel;
-use crate::ipc::errand::{Errand, Exit, Outcome, Report};
 use crate::ipc::failure::errno_of;
+use crate::ipc::operation::{Exit, Operation, OperationResult, Report};
 use crate::server::async_channel::AsyncChannel;
 use crate::server::util::lock;
 
@@ -19,7 +19,7 @@ use crate::server::util::lock;
 const MAX_REPORT_BYTES: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct Errands {
+pub struct Operations {
     channel: AsyncChannel,
     /// Absent once init has gone.
     waiting: Mutex<Option<Waiting>>,
@@ -27,16 +27,16 @@ pub struct Errands {
     gate: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// Init stands still, and other errands wait. Dropping it lets both go on.
+/// Init stands still, and other operations wait. Dropping it lets both go on.
 pub struct StoppedClocks {
-    errands: Arc<Errands>,
+    operations: Arc<Operations>,
     _gate: OwnedMutexGuard<()>,
 }
 
 impl Drop for StoppedClocks {
     fn drop(&mut self) {
-        let errands = self.errands.clone();
-        tokio::spawn(async move { errands.ask(Errand::StartClocks, &[], None).await.is_ok() });
+        let operations = self.operations.clone();
+        tokio::spawn(async move { operations.ask(Operation::StartClocks, &[], None).await.is_ok() });
     }
 }
 
@@ -49,7 +49,7 @@ struct Waiting {
 
 pub struct Done {
     pub number: u64,
-    pub outcome: Outcome,
+    pub outcome: OperationResult,
     pub fd: Option<OwnedFd>,
 }
 
@@ -59,15 +59,15 @@ pub enum Undone {
     NoAnswer,
 }
 
-impl Errands {
+impl Operations {
     /// Also returns the end for init.
     pub fn new() -> io::Result<(Arc<Self>, Channel)> {
         let (ours, theirs) = Channel::pair()?;
         let channel = AsyncChannel::new(ours.limited(MAX_REPORT_BYTES))?;
-        let errands =
+        let operations =
             Arc::new(Self { channel, waiting: Some(Waiting::default()).into(), gate: Arc::default() });
-        tokio::spawn(errands.clone().hear_reports());
-        Ok((errands, theirs))
+        tokio::spawn(operations.clone().hear_reports());
+        Ok((operations, theirs))
     }
 
     async fn hear_reports(self: Arc<Self>) {
@@ -99,24 +99,24 @@ impl Errands {
         *lock(&self.waiting) = None;
     }
 
-    /// `exit` gets the end of the process that the errand starts.
+    /// `exit` gets the end of the process that the operation starts.
     pub async fn ask(
         &self,
-        errand: Errand,
+        operation: Operation,
         fds: &[BorrowedFd<'_>],
         exit: Option<oneshot::Sender<Exit>>,
     ) -> Result<Done, Undone> {
-        self.exchange(errand, fds, exit, Some(self.gate.lock().await)).await
+        self.exchange(operation, fds, exit, Some(self.gate.lock().await)).await
     }
 
     pub async fn stop_clocks(self: &Arc<Self>) -> Result<StoppedClocks, Undone> {
-        let stopped = StoppedClocks { errands: self.clone(), _gate: self.gate.clone().lock_owned().await };
-        self.exchange(Errand::StopClocks, &[], None, None).await.map(|_| stopped)
+        let stopped = StoppedClocks { operations: self.clone(), _gate: self.gate.clone().lock_owned().await };
+        self.exchange(Operation::StopClocks, &[], None, None).await.map(|_| stopped)
     }
 
     async fn exchange(
         &self,
-        errand: Errand,
+        operation: Operation,
         fds: &[BorrowedFd<'_>],
         exit: Option<oneshot::Sender<Exit>>,
         gate: Option<MutexGuard<'_, ()>>,
@@ -131,7 +131,7 @@ impl Errands {
             waiting.last_number
         };
         let exchange = async {
-            let sent = self.channel.send(&(number, errand), fds).await;
+            let sent = self.channel.send(&(number, operation), fds).await;
             drop(gate);
             match sent.map_err(|error| errno_of(&error)) {
                 Ok(()) => answer.await.ok(),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::protocol::{RunResult, Status};
 use crate::server::engine::program::Program;
 
-pub struct Sheet {
+pub struct Scoreboard {
     /// No case from this one on is wanted.
     end: usize,
     stop_on_failure: bool,
@@ -14,22 +14,22 @@ pub struct Sheet {
     results: Vec<RunResult>,
     /// Those after it, and the text that they hold.
     early: BTreeMap<usize, RunResult>,
-    early_room: Room,
-    room: Room,
+    early_room: Allowance,
+    room: Allowance,
 }
 
 #[derive(Clone, Copy)]
-struct Room {
+struct Allowance {
     text_bytes: u64,
     file_bytes: u64,
     files: usize,
 }
 
-impl Sheet {
+impl Scoreboard {
     pub fn new(program: &Program, cases: usize) -> Self {
         let config = &program.engine.config;
         let caps = program.plan.collect(config);
-        let room = Room {
+        let room = Allowance {
             text_bytes: 2 * config.ceilings().output_bytes,
             file_bytes: caps.max_bytes,
             files: caps.max_files,
@@ -92,7 +92,7 @@ impl Sheet {
     }
 }
 
-impl Room {
+impl Allowance {
     /// Takes out of `result` what there is no room for.
     fn fit(&mut self, result: &mut RunResult) {
         let mut fits = |length: usize| {
