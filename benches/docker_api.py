@@ -3,7 +3,8 @@
 
     benches/docker_api.py NSCELL IMAGE.tar
 
-IMAGE.tar is a saved image with one tag, and with `sh`, `sleep` and `true`. podman gets no network and makes no cgroups, which favours it.
+IMAGE.tar is a saved image with one tag, and with `sh`, `sleep` and `true`.
+podman gets no network and makes no cgroups, which favours it.
 """
 
 import argparse

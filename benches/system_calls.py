@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Counts the system calls of one run in all of the daemon's processes, and those that take a lock of the whole host.
 
-It needs root and strace. Each count is the difference between a longer batch and a shorter one, so start-up is left out.
+It needs root and strace. Each count is the difference between two batches, so start-up is left out.
 """
 
 import argparse

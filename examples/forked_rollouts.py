@@ -1,6 +1,6 @@
 """Prepares a repository task once, forks it into rollouts, and scores each by the repository's tests.
 
-It needs root, git and pytest. For a real task, give the session `environment=IMAGE`, and let an agent work in each fork.
+It needs root, git and pytest. For a real task, give the session `environment=IMAGE`, and put an agent in each fork.
 """
 
 from concurrent.futures import ThreadPoolExecutor

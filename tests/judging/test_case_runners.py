@@ -32,8 +32,8 @@ JAVA = {
     "exit": 'try { System.out.print(n); System.exit(n); } finally { System.out.println("finally"); }',
     "exit in a loop": "while (true) try { System.exit(n); } catch (Throwable caught) {}",
     "halt": "System.out.println(n); Runtime.getRuntime().halt(n);",
-    "descriptors": "try (PrintStream out = new PrintStream(new FileOutputStream(FileDescriptor.out))) { out.print(n); }",
-    "a thread": 'new Thread(null, () -> { System.out.print(1.5 * n + 1L); System.exit(7); }, null + "", 1 << 26).start();',
+    "descriptors": "try (PrintStream to = new PrintStream(new FileOutputStream(FileDescriptor.out))) { to.print(n); }",
+    "a thread": 'new Thread(null, () -> { System.out.print(1.5 * n + 1L); System.exit(7); }, "", 1 << 26).start();',
     "a daemon": "Thread it = new Thread(() -> { while (true); }); it.setDaemon(true); it.start();",
     "an exception": "System.out.println(6 / n); assert n != 1;",
     "a hook": "Runtime.getRuntime().addShutdownHook(new Thread(() -> System.out.print(n)));",
@@ -42,7 +42,7 @@ JAVA = {
 
 
 def java(body):
-    head = "import java.io.*; import java.util.*; class Thread2 {} public class Main { static int count; static Object kept;"
+    head = "import java.io.*; import java.util.*; public class Main { static int count; static Object kept;"
     read = "int n = new Scanner(System.in).nextInt();"
     return f"{head} public static void main(String[] arguments) throws Exception {{ {read} {body} }} }}"
 

@@ -130,7 +130,7 @@ impl Router {
         let first = Packet::parse(&first)?;
         let peer = self.gate.grants.peer(&to.host);
         let _place =
-            if peer.is_some() { &self.between_peers } else { &*self.gate.places }.acquire().await.ok()?;
+            if peer.is_some() { &self.between_peers } else { &self.gate.places }.acquire().await.ok()?;
         let is_outside = peer.is_none();
         let revoked = async |address| {
             if is_outside {

@@ -87,16 +87,19 @@ pub fn read_config(mut given: Map<String, Value>) -> Result<Config, DockerError>
         .map_err(|error| DockerError::invalid(format_args!("the body is malformed: {error:.300}")))
 }
 
-/// The networks that it joins, each with its names there, and whether it may reach anything outside.
+/// The networks that a container joins, each with its names there.
+type Joined = Vec<(Network, Vec<String>)>;
+
+/// Also says whether it may reach anything outside.
 fn networks(
     account: &Account,
     mode: &str,
     endpoints: &Value,
     names: [&str; 2],
-) -> Result<(Vec<(Network, Vec<String>)>, bool), DockerError> {
+) -> Result<(Joined, bool), DockerError> {
     let endpoints = endpoints["EndpointsConfig"].as_object().cloned().unwrap_or_default();
     let mode = Some(mode).filter(|mode| endpoints.is_empty() || !["", "default"].contains(mode));
-    let mut joined = Vec::<(Network, Vec<String>)>::new();
+    let mut joined = Joined::new();
     let mut is_open = false;
     for wanted in endpoints.keys().map(String::as_str).chain(mode) {
         match wanted {

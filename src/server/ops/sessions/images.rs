@@ -94,7 +94,8 @@ impl Sessions {
             return Ok(found?.iter().map(Snapshot::describe).collect());
         }
         let mut all: Vec<_> = self.own_snapshots(tenant).await?.iter().map(|each| each.describe()).collect();
-        for name in op.images.then(|| Storage::new(&engine.storage_dir()).image_names()).unwrap_or_default() {
+        let shared = if op.images { Storage::new(&engine.storage_dir()).image_names() } else { Vec::new() };
+        for name in shared {
             // There may be thousands, and other requests go on meanwhile.
             tokio::task::consume_budget().await;
             all.extend(shared_image(engine, &name, tenant).map(|image| image.describe()));
