@@ -217,6 +217,8 @@ class _Reader:
 
     def _image(self, given: Mapping[str, Any]) -> str | Build:
         if not (build := given.get("build")):
+            if not given.get("image"):
+                raise ValueError("it has neither an image nor a build")
             return str(given["image"])
         _refuse_others(build, _BUILD_KEYS)
         context = self._path(build.get("context", "."))
