@@ -5,6 +5,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use nix::unistd::Group;
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 
@@ -147,6 +148,15 @@ table!(Uids {
     base: NonZeroU32 = NonZeroU32::new(0x7000_0000).unwrap(),
     count: u32 = 65_536,
 });
+
+impl Server {
+    pub fn find_socket_group(&self) -> Result<Option<Group>> {
+        let find = |name: &String| {
+            Group::from_name(name)?.with_context(|| format!("there is no group {name:?} for the socket"))
+        };
+        self.socket_group.as_ref().map(find).transpose()
+    }
+}
 
 impl Config {
     /// Reads the named file, or else the default one if it exists.

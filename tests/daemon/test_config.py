@@ -60,3 +60,9 @@ def test_serve_takes_nobodys_path(daemon, tmp_path):
     assert (tmp_path / "file").read_text() == "precious"
     assert "another daemon" in nscell("serve", "--socket", daemon.socket).stderr
     assert daemon.run("pass")["status"] == "ok"
+
+
+def test_the_check_finds_a_socket_group_that_does_not_exist(tmp_path):
+    (file := tmp_path / "config.toml").write_text('server.socket_group = "no-such-group"')
+    done = nscell("serve", "--check", "--config", file)
+    assert done.returncode == 125 and "no-such-group" in done.stderr

@@ -31,6 +31,8 @@ def test_from_a_wheel(tmp_path):
 def test_from_a_git_url(tmp_path):
     repo = tmp_path / "repo"
     shutil.copytree(PROJECT, repo / "clients/python")
+    # It has the version.
+    shutil.copy(PROJECT / "../../Cargo.toml", repo)
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy"]):
         subprocess.run(
             ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command], cwd=repo, check=True

@@ -39,7 +39,9 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     start_logging(args.private);
     if args.check {
-        let catalog = boot::discover(&Config::load(args.config.as_deref())?)?;
+        let config = Config::load(args.config.as_deref())?;
+        config.server.find_socket_group()?;
+        let catalog = boot::discover(&config)?;
         let names: Vec<&str> = catalog.runtimes.iter().map(|runtime| runtime.name.as_str()).collect();
         println!("The configuration is valid. Runtimes: {}", names.join(", "));
         return Ok(ExitCode::SUCCESS);

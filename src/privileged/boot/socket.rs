@@ -9,7 +9,6 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::Group;
 
 use crate::config;
 
@@ -39,10 +38,7 @@ pub fn standard_input() -> Result<UnixStream> {
 
 /// Listens on `path`, which is never open to more users than `settings` say.
 pub fn bind(path: &Path, settings: &config::Server) -> Result<UnixListener> {
-    let group = settings.socket_group.as_ref().map(|name| {
-        Group::from_name(name)?.with_context(|| format!("there is no group {name:?} for the socket"))
-    });
-    let group = group.transpose()?;
+    let group = settings.find_socket_group()?;
     let listen = || -> Result<UnixListener> {
         if let Some(folder) = path.parent() {
             fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;

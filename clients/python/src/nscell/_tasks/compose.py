@@ -254,13 +254,13 @@ class _Reader:
 
     def _add_volume(self, service: Service, volume: Any) -> None:
         if isinstance(volume, str):
-            source, target, *options = volume.split(":") if ":" in volume else ("", volume)
-            volume = {"source": source, "target": target, "read_only": "ro" in ",".join(options).split(",")}
-        source, target = volume.get("source") or "", volume["target"]
-        is_path = volume.get("type") == "bind" or source.startswith(("/", ".", "~"))
+            named, target, *options = volume.split(":") if ":" in volume else ("", volume)
+            volume = {"source": named, "target": target, "read_only": "ro" in ",".join(options).split(",")}
+        named, target = volume.get("source") or "", volume["target"]
+        is_path = volume.get("type") == "bind" or named.startswith(("/", ".", "~"))
         # Harbor has its folders for logs mounted on themselves.
-        if is_path and not (source == target and target.startswith("/logs/")):
-            source = self._path(source)
+        is_logs = named == target and target.startswith("/logs/")
+        source: str | Path = self._path(named) if is_path and not is_logs else named
         if isinstance(source, Path) and source.exists():
             if not (source.is_file() or source.is_dir()):
                 raise ValueError(f"{source} is neither a file nor a folder")
