@@ -45,7 +45,7 @@ def test_environments_keys_results_and_the_configuration_outlast_it(monkeypatch)
     results, before = Path("results.jsonl").read_text(), sh("nscell --version").stdout
     use_everything()
 
-    install()
+    sh(f"dpkg --force-confold --install {SHARE}/nscell-1.deb")
     assert sh("nscell --version").stdout != before
     use_everything()
     assert json.loads(sh(f"{EVAL} --resume --same-process").stdout)["pass@1"] == 0.5

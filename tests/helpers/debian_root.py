@@ -15,7 +15,9 @@ apt-config dump | grep -E '^Acquire::(http|Check|Retries)' >options || true
 
 def kept(name, script):
     """What `script` makes under that name in its working folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nscell-tests")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nscell-tests")
+    # clients/test names it, since its tests have another home.
+    cache = Path(os.environ.get("NSCELL_TEST_CACHE", usual))
     if not (cache / name).exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as work:

@@ -12,7 +12,11 @@ const STANDARD: Family = Family {
     wanted_for: "csv dataclasses datetime decimal fractions pathlib statistics unittest",
     modules: "csv dataclasses datetime decimal fractions pathlib statistics unittest",
 };
-const SYMPY: Family = Family { wanted_for: "sympy", modules: "sympy sympy.abc" };
+/// `solve` and `simplify` import the last three when they are first called.
+const SYMPY: Family = Family {
+    wanted_for: "sympy",
+    modules: "sympy sympy.abc sympy.physics.units sympy.sets.setexpr sympy.tensor.tensor",
+};
 const SCIPY: Family = Family {
     wanted_for: "scipy",
     modules: "scipy.integrate scipy.interpolate scipy.linalg scipy.optimize scipy.sparse scipy.special scipy.stats",
