@@ -37,12 +37,21 @@ def dockerfile(daemon, tmp_path_factory):
     return folder / "Dockerfile"
 
 
+@pytest.fixture(scope="session")
+def without_root(dockerfile):
+    """Three of the checks expect a lack of permission, which root never has, under Docker either."""
+    (file := dockerfile.with_name("user.Dockerfile")).write_text(
+        "FROM debian:12\nRUN useradd -m tester\nUSER tester\nWORKDIR /home/tester"
+    )
+    return file
+
+
 @pytest.fixture(params=["plain", "dockerfile"])
 async def sandbox_env(request):
     if request.param == "plain" and request.node.originalname in CREATE_USERS:
         reason = "without a Dockerfile, a jail has one user and no root"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
-    config = str(request.getfixturevalue("dockerfile")) if request.param == "dockerfile" else None
+    config = str(request.getfixturevalue("without_root")) if request.param == "dockerfile" else None
     environments = await NscellSandboxEnvironment.sample_init("test", config, {})
     yield environments["default"]
     await NscellSandboxEnvironment.sample_cleanup("test", None, environments, False)
