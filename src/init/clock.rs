@@ -56,8 +56,9 @@ pub struct Clock {
 #[derive(Clone, Copy)]
 struct Reading {
     at: Instant,
-    /// Of all processes but init.
-    cpu: Duration,
+    /// The CPU time of the whole jail, and of init. Init's starts before it has joined a cgroup.
+    all: Duration,
+    own: Duration,
 }
 
 impl Reading {
@@ -65,11 +66,12 @@ impl Reading {
         // Reading init's own time first also brings the cgroup's count of it up to date.
         let own = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).step("read init's CPU time")?;
         let all = cpu_time::read(meter).step("read the jail's CPU time")?;
-        Ok(Self { at: Instant::now(), cpu: all.saturating_sub(own.into()) })
+        Ok(Self { at: Instant::now(), all, own: own.into() })
     }
 
+    /// The real time, and the CPU time of all processes but init.
     fn since(self, then: Self) -> (Duration, Duration) {
-        (self.at - then.at, self.cpu.saturating_sub(then.cpu))
+        (self.at - then.at, self.all.saturating_sub(then.all).saturating_sub(self.own - then.own))
     }
 }
 
@@ -112,7 +114,7 @@ impl Clock {
 
     /// The jail's CPU time before the job.
     pub fn cpu_before(&self) -> Duration {
-        self.start.cpu
+        self.start.all
     }
 
     /// The time that counts against `wall_ms`, up to the last interval in the account.

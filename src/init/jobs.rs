@@ -45,6 +45,9 @@ pub fn main(jail: LockedJail) -> Result<(), Failure> {
         worker.send_bytes(b"!", &[]).step("admit the worker")?;
     }
     init.tell(FIRST, &FromInit::Ready, &[])?;
+    if !session {
+        super::rehearsal::rehearse();
+    }
     init.serve()
 }
 

@@ -16,6 +16,7 @@ mod launch;
 mod metadata;
 mod operations;
 mod processes;
+mod rehearsal;
 mod relay;
 mod resident;
 mod running;

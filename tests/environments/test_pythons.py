@@ -51,6 +51,21 @@ def test_the_python_tests_pass(tmp_path, version):
         assert done.returncode == 0, done.stdout
 
 
+def test_the_oldest_python_runs_cells_cases_tests_and_budgets(tmp_path):
+    code = "def double(n): return 2 * n"
+    with Host(tmp_path) as host:
+        host.create("it", "--python", "3.8")
+        with host.session(environment="it") as run:
+            assert run("import sys\n%time sys.version_info[:2]")["value"] == "(3, 8)"
+        for fields in [
+            {"budget": []},
+            {"function": "double", "cases": [{"args": [2], "returns": 4}], "case_isolation": "process"},
+            {"tests": "assert double(2) == 4", "entry_points": ["double"]},
+        ]:
+            result = host.run(code, environment="it", **fields)
+            assert (result["status"], result["isolation"]["warm"]) == ("ok", True), result
+
+
 @pytest.mark.heavy
 def test_todays_packages_are_warm(tmp_path):
     with Host(tmp_path) as host:

@@ -10,9 +10,10 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-Execute = Callable[[Any], None]
+if TYPE_CHECKING:
+    Execute = Callable[[Any], None]
 # It exists, and holds no settings or styles.
 EMPTY = "/.nscell/python"
 

@@ -19,7 +19,7 @@ import sys
 from collections.abc import Callable
 from os import _exit, close, dup2, getpid
 from types import CodeType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 # A copy, because the program may replace some.
 globals()["__builtins__"] = BUILTINS = dict(vars(builtins))
@@ -38,7 +38,8 @@ counts = Counter(map(int, "1 2".strip().split()))
 print(sorted(counts.items()), Counter(counts), defaultdict(list)[0], deque(null.readline()), file=null, flush=True)
 """
 
-Load = Callable[[str], "dict[str, Any]"]
+if TYPE_CHECKING:
+    Load = Callable[[str], dict[str, Any]]
 
 
 class Runner:

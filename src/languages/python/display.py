@@ -9,9 +9,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-Bundle = dict[str, Any]
+if TYPE_CHECKING:
+    Bundle = dict[str, Any]
 
 # As in cell.rs.
 MAX_BYTES = 16 << 20

@@ -27,7 +27,7 @@ class UsageError(Exception):
     pass
 
 
-class Lines(list[str]):
+class Lines(list):  # type: ignore[type-arg]
     """A command's output, with the views that IPython gives it."""
 
     n = property("\n".join)

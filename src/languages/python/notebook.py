@@ -41,7 +41,7 @@ ADAPTED = {
 }
 
 
-@functools.cache
+@functools.lru_cache
 def load(name: str) -> Any:
     """Executes a file of this folder without making it a module that a cell could see."""
     module, path = types.ModuleType(f"nscell.{name}"), f"{FOLDER}/{name}.py"

@@ -12,6 +12,7 @@ const STANDARD: Family = Family {
     wanted_for: "csv dataclasses datetime decimal fractions pathlib statistics unittest",
     modules: "csv dataclasses datetime decimal fractions pathlib statistics unittest",
 };
+const PYTEST: Family = Family { wanted_for: "pytest", modules: "pytest" };
 /// `solve` and `simplify` import the last three when they are first called.
 const SYMPY: Family = Family {
     wanted_for: "sympy",
@@ -29,9 +30,10 @@ const SKLEARN: Family = Family {
 const SEABORN: Family = Family { wanted_for: "seaborn", modules: "seaborn" };
 const TORCH: Family = Family { wanted_for: "torch", modules: "torch" };
 
-/// Each with its name, the lightest first. The last has all.
-const SETS: [(&str, &[Family]); 10] = [
+/// Each with its name, the lightest first. The last has all but pytest, which is too light to be worth a heavier set.
+const SETS: [(&str, &[Family]); 11] = [
     ("standard", &[STANDARD]),
+    ("pytest", &[STANDARD, PYTEST]),
     ("sympy", &[STANDARD, SYMPY]),
     ("scipy", &[STANDARD, SCIPY]),
     ("sympy,scipy", &[STANDARD, SYMPY, SCIPY]),
@@ -58,16 +60,13 @@ pub fn draws(set: usize) -> bool {
 /// The number of the lightest set that has all that is `imported`. A zygote that has third-party packages has
 /// most of the standard family through them, so that alone does not call for a set beside `preloaded` ones.
 pub fn choose(imported: &HashSet<&str>, preloaded: bool) -> Option<usize> {
-    let served = |families: &[Family]| {
-        families
-            .iter()
-            .filter(|family| family.wanted_for.split(' ').any(|name| imported.contains(name)))
-            .count()
+    let is_wanted = |family: &&Family| family.wanted_for.split(' ').any(|name| imported.contains(name));
+    let worth = |set: &usize| {
+        let worth_of = |family: &Family| if family.modules == PYTEST.modules { 1 } else { 2 };
+        SETS[*set].1.iter().filter(is_wanted).map(worth_of).sum::<u32>()
     };
-    let wanted = served(SETS[SETS.len() - 1].1);
-    SETS.iter()
-        .position(|(_, families)| served(families) == wanted)
-        .filter(|set| wanted > 0 && !(preloaded && *set == 0))
+    // Of equals, this finds the last.
+    (0..SETS.len()).rev().max_by_key(worth).filter(|set| worth(set) > 0 && !(preloaded && *set == 0))
 }
 
 #[cfg(test)]
@@ -77,5 +76,6 @@ fn the_lightest_set_that_serves_is_chosen() {
         |imports: &str, preloaded| choose(&imports.split(' ').collect(), preloaded).map(|set| SETS[set].0);
     assert_eq!([name("os math", false), name("csv", true)], [None, None]);
     assert_eq!([name("csv", false), name("sympy csv", true)], [Some("standard"), Some("sympy")]);
+    assert_eq!([name("pytest", true), name("pytest sympy", false)], [Some("pytest"), Some("sympy")]);
     assert_eq!([name("scipy sklearn", false), name("seaborn torch", false)], [Some("sklearn"), Some("all")]);
 }

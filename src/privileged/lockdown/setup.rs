@@ -23,13 +23,14 @@ use crate::ipc::init::FromInit;
 use crate::ipc::layout::USER_ID;
 use crate::sys;
 
-/// The namespaces that a jail is born with. Its cgroup namespace follows once it is in its cgroups.
-pub const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWUSER
-    .union(CloneFlags::CLONE_NEWNET)
-    .union(CloneFlags::CLONE_NEWPID)
-    .union(CloneFlags::CLONE_NEWNS)
+/// The namespaces that a jail is born with.
+pub const FIRST_NAMESPACES: CloneFlags =
+    CloneFlags::CLONE_NEWUSER.union(CloneFlags::CLONE_NEWPID).union(CloneFlags::CLONE_NEWNS);
+/// Init makes these itself. A network takes long to make, and a spawner builds one jail at a time.
+pub const LATER_NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNET
     .union(CloneFlags::CLONE_NEWIPC)
-    .union(CloneFlags::CLONE_NEWUTS);
+    .union(CloneFlags::CLONE_NEWUTS)
+    .union(CloneFlags::CLONE_NEWCGROUP);
 
 pub struct Blueprint<'a> {
     pub server: &'a Channel,
@@ -70,7 +71,7 @@ fn build(jail: &Blueprint) -> Result<OwnedFd, Failure> {
         tasks.write_all(b"0").step("join the cgroup")?;
     }
     sys::fd::close_all_but(&channels).step("close inherited descriptors")?;
-    unshare(CloneFlags::CLONE_NEWCGROUP).step("create the cgroup namespace")?;
+    unshare(LATER_NAMESPACES).step("create the namespaces")?;
     sethostname("sandbox").step("set the host name")?;
     sys::network::loopback_up().step("bring up loopback")?;
 
@@ -116,8 +117,9 @@ pub fn set_resource_limits() -> Result<(), Failure> {
         (Resource::RLIMIT_MSGQUEUE, 200 << 10, 200 << 10),
     ];
     for (resource, soft, hard) in limits {
-        let (_, allowed) = getrlimit(resource).step("read resource limits")?;
-        setrlimit(resource, soft.min(allowed), hard.min(allowed)).step("set resource limits")?;
+        let within_ours = |(_, most): (_, u64)| setrlimit(resource, soft.min(most), hard.min(most));
+        let set = setrlimit(resource, soft, hard).or_else(|_| getrlimit(resource).and_then(within_ours));
+        set.step("set resource limits")?;
     }
     Ok(())
 }

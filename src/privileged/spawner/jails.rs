@@ -18,7 +18,7 @@ use crate::ipc::layout::USER_ID;
 use crate::ipc::machine::Size;
 use crate::ipc::spawner::{FromSpawner, JailId, Spec};
 use crate::privileged::lockdown::scratch::Scratch;
-use crate::privileged::lockdown::setup::{self, Blueprint, NAMESPACES};
+use crate::privileged::lockdown::setup::{self, Blueprint, FIRST_NAMESPACES};
 use crate::privileged::uids::{UidPool, write_maps};
 use crate::sys;
 
@@ -97,7 +97,7 @@ impl<'a> Jails<'a> {
             init: self.context.setting.init,
         };
         let birthplace = cgroup.birthplace.as_ref().map(AsFd::as_fd);
-        let init = sys::process::fork(NAMESPACES, birthplace, || setup::main(&blueprint))
+        let init = sys::process::fork(FIRST_NAMESPACES, birthplace, || setup::main(&blueprint))
             .step("create the namespaces")?;
         self.all.insert(id, Jail { uid, init: Some(init), released: false });
         self.inits.insert(init, id);

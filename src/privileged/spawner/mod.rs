@@ -70,6 +70,7 @@ fn serve(context: &Context, uids: UidPool) -> Result<()> {
     let child_ended =
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let (mut jails, mut zygotes) = (Jails::new(context, uids), Zygotes::new(context));
+    sys::memory::fill_holes();
     loop {
         jails.remove_leftovers();
         let (speaking, reporting): (Vec<_>, Vec<_>) =

@@ -24,7 +24,7 @@ use crate::ipc::layout::{USER_ID, WORKSPACE};
 use crate::ipc::machine::Size;
 use crate::ipc::spawner::FromSpawner;
 use crate::privileged::lockdown::scratch::Scratch;
-use crate::privileged::lockdown::setup::{NAMESPACES, set_resource_limits};
+use crate::privileged::lockdown::setup::{FIRST_NAMESPACES, LATER_NAMESPACES, set_resource_limits};
 use crate::sys;
 
 /// What `../zygote/zygote.py` says.
@@ -64,11 +64,13 @@ impl Zygote {
 pub struct Zygotes<'a> {
     context: &'a Context<'a>,
     all: HashMap<Pid, Zygote>,
+    /// A list of modules is too long for `Channel::receive`.
+    buffer: Vec<u8>,
 }
 
 impl<'a> Zygotes<'a> {
     pub fn new(context: &'a Context) -> Self {
-        Self { context, all: HashMap::new() }
+        Self { context, all: HashMap::new(), buffer: vec![0; 1 << 17] }
     }
 
     fn find(&self, profile: usize, stage: Stage) -> Option<&Zygote> {
@@ -113,12 +115,10 @@ impl<'a> Zygotes<'a> {
 
     /// Takes every message that the zygote has sent.
     pub fn hear(&mut self, pid: Pid, mut worker_ended: impl FnMut(Pid, i32)) {
-        // The list of modules is too long for `Channel::receive`.
-        let mut buffer = vec![0; 1 << 17];
         while let Some(channel) = self.all.get(&pid).and_then(|zygote| zygote.channel.as_ref()) {
             match channel
-                .receive_bytes(&mut buffer)
-                .and_then(|(length, _)| Ok(serde_json::from_slice(&buffer[..length])?))
+                .receive_bytes(&mut self.buffer)
+                .and_then(|(length, _)| Ok(serde_json::from_slice(&self.buffer[..length])?))
             {
                 Ok(FromZygote::Exited(worker, status)) => worker_ended(Pid::from_raw(worker), status),
                 Ok(FromZygote::Ready(modules)) => self.promote(pid, modules),
@@ -172,8 +172,7 @@ fn launch(context: &Context, profile: &ZygoteProfile) -> Result<(Pid, Channel, F
     let (ours, theirs) = Channel::pair().step("make a channel")?;
     let (output, output_writer) = pipe().step("make a pipe")?;
     let seal = sys::seccomp::to_bytes(&context.setting.filters.seal);
-    let settings =
-        json!({ "uid": USER_ID, "namespaces": NAMESPACES.bits(), "seal": seal, "preload": profile.preload });
+    let settings = json!({ "uid": USER_ID, "namespaces": (FIRST_NAMESPACES | LATER_NAMESPACES).bits(), "seal": seal, "preload": profile.preload });
     ours.send_bytes(settings.to_string().as_bytes(), &[]).step("configure the zygote")?;
     // A zygote that stands still must not stop us.
     ours.set_nonblocking().step("make a channel")?;

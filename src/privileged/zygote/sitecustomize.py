@@ -14,10 +14,12 @@ FOLDER = os.path.dirname(__file__)
 # For each module, the file whose `capture` gets it once it has loaded.
 CAPTURES = {"matplotlib.pyplot": "figures", "matplotlib.font_manager": "fonts", "PIL.ImageShow": "pictures"}
 
-# What a worker may need as it starts. Its zygote compiles these once.
-TASKS = ["cases", "endings", "plain_data", "tools"]
-TASKS += [f"testing/{name}" for name in "frameworks handles link report script solution suite".split()]
+# What a worker may need as it starts. Its zygote executes the first of these, and compiles the others.
+EXECUTED = ["cases", "endings", "plain_data"]
+EXECUTED += [f"testing/{name}" for name in "equality frameworks handles link report script solution suite".split()]
+TASKS = ["tools", "testing/names", "testing/survey"]
 COMPILED: "dict[str, Any]" = {}
+LOADED: "dict[str, dict[str, Any]]" = {}
 
 
 def compiled(name: str) -> "Any":
@@ -28,9 +30,18 @@ def compiled(name: str) -> "Any":
 
 def load(name: str) -> "dict[str, Any]":
     """Executes a file of this folder without making it a module that the program could see."""
+    if name in LOADED:
+        return LOADED[name]
     names: dict[str, Any] = {"__name__": f"nscell.{name}", "__file__": f"{FOLDER}/{name}.py"}
     exec(COMPILED.get(name) or compiled(name), names)
     return names
+
+
+def prepare_tasks() -> None:
+    COMPILED.update({name: compiled(name) for name in TASKS})
+    LOADED.update({name: load(name) for name in EXECUTED})
+    for name in "testing/solution", "testing/suite":
+        load(name)["prepare"](load)
 
 
 class PyplotWatcher:
@@ -87,7 +98,7 @@ def start_notebook() -> None:
     """In a zygote for sessions. It imports only what a cold notebook has before its first cell."""
     sys.meta_path.insert(0, PyplotWatcher)
     notebook = load("notebook")["Ahead"]()
-    load("zygote")["serve"](load, [], notebook.make)
+    load("zygote")["serve"](load, [], make_notebook=notebook.make)
     notebook.serve()
 
 
@@ -96,8 +107,7 @@ def start() -> None:
     quick_exit = None
     # Only a zygote starts without its script. `serve` returns in each worker, and Python goes on to run the program.
     if sys.argv[:1] == ["/sandbox/main.py"] and not os.path.exists(sys.argv[0]):
-        COMPILED.update({name: compiled(name) for name in TASKS})
-        quick_exit = load("zygote")["serve"](load, [])
+        quick_exit = load("zygote")["serve"](load, [], prepare=prepare_tasks)
     if "NSCELL_TASK" in os.environ:
         module, *words = os.environ.pop("NSCELL_TASK").split(" ")
         load(module)["main"](load, quick_exit, *words)

@@ -31,7 +31,7 @@ NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false", "_RJEM_MALLOC_C
 
 # Descriptors from the spawner.
 CONTROL, OWN_PID_NAMESPACE = 3, 4
-CLONE_NEWCGROUP, CLONE_NEWPID = 0x02000000, 0x20000000
+CLONE_NEWPID = 0x20000000
 PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_READ, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 22, 23, 24, 38
 PR_SET_PTRACER = 0x59616D61
 SECCOMP_MODE_FILTER, SECCOMP_SET_MODE_FILTER = 2, 1
@@ -105,6 +105,7 @@ class Zygote:
             site.execusercustomize = int
         sys.path_importer_cache[sys.argv[0]] = None
         gc.collect()
+        getattr(libc, "malloc_trim", int)(0)
         check_forkable("warming up")
 
     def fork_workers(self) -> list[int]:
@@ -172,7 +173,7 @@ class Zygote:
             if not os.read(init, 1):
                 raise BrokenPipeError(32, "init has gone")
             step = "join the jail's namespaces"
-            must(setns(init_process, self.namespaces & ~CLONE_NEWPID | CLONE_NEWCGROUP))
+            must(setns(init_process, self.namespaces & ~CLONE_NEWPID))
             os.chdir("/sandbox")
             os.setsid()
             step = "take the jail's uid"
@@ -310,7 +311,7 @@ def reopen(name: str, fd: int, mode: str, write_through: bool) -> None:
     setattr(sys, f"__{name}__", stream)
 
 
-def serve(load: Callable[[str], dict[str, Any]], more: Iterable[str], make_notebook: Any = None) -> Any:
+def serve(load: Callable[[str], dict[str, Any]], more: Iterable[str], make_notebook: Any = None, prepare: Any = int) -> Any:
     """Returns in a worker, with its QuickExit. Nothing may hold that once Python goes on to the program.
 
     A zygote for sessions makes a notebook in place of its imports. That never ends, so it has no QuickExit.
@@ -320,6 +321,7 @@ def serve(load: Callable[[str], dict[str, Any]], more: Iterable[str], make_noteb
         quick_exit = None if make_notebook else load("quick_exit")["QuickExit"](libc)
         with load("start_up")["Record"]() as record:
             make_notebook() if make_notebook else zygote.import_ahead(more)
+            prepare()
             zygote.finish_start_up()
         numpy_key, summary = find_numpy_key(), record.summary()
         quick_exit.freeze() if quick_exit else gc.freeze()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 # Where tests find what they use without importing it. The first that has a name supplies it.
 MODULES = """math collections itertools functools heapq bisect copy typing operator string datetime decimal fractions
@@ -16,7 +17,8 @@ ALIASES = {"np": "numpy", "pd": "pandas", "numpy": "numpy", "pytest": "pytest"}
 # Tests put these around answers, so they are under test only if nothing else is.
 USUAL_HELPERS = """sqrt floor ceil fabs reduce chain islice copy deepcopy date datetime timedelta Decimal Fraction
     namedtuple deque defaultdict OrderedDict Counter isnan isinf isclose""".split()
-Reach = dict[str, list[str]]
+if TYPE_CHECKING:
+    Reach = dict[str, list[str]]
 
 
 def variable(node: ast.AST) -> str | None:

@@ -8,6 +8,7 @@ import io
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Set
+from functools import lru_cache
 from os import _exit
 from types import SimpleNamespace
 from typing import Any
@@ -29,8 +30,10 @@ def take(iterator: Iterator[Any], count: int) -> tuple[list[Any], BaseException 
     return items, None
 
 
-def solution_class(load: Callable[[str], dict[str, Any]], endings: Any) -> Any:
-    link, data = SimpleNamespace(**load("testing/link")), SimpleNamespace(**load("plain_data"))
+@lru_cache
+def prepare(load: Callable[[str], dict[str, Any]]) -> Any:
+    """Makes this side's class, and returns it with `endings`. A zygote does that once for all its workers."""
+    link, data, endings = (SimpleNamespace(**load(name)) for name in ("testing/link", "plain_data", "endings"))
 
     def state(value: Any) -> tuple[str, Any]:
         """What the tests compare, in place of asking `__eq__`."""
@@ -212,14 +215,14 @@ def solution_class(load: Callable[[str], dict[str, Any]], endings: Any) -> Any:
             except Exception as error:
                 self.failure = error
 
-    return Solution
+    return Solution, endings
 
 
 def main(load: Callable[[str], dict[str, Any]], _: object) -> None:
     code = 1
     try:
-        endings = SimpleNamespace(**load("endings"))
-        solution = solution_class(load, endings)()
+        make_solution, endings = prepare(load)
+        solution = make_solution()
         endings.finish_start_up()
         try:
             solution.load_code()

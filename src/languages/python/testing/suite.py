@@ -12,9 +12,10 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from os import _exit
-from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from types import CodeType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 # A copy, because a solution in the same process may replace some.
 globals()["__builtins__"] = dict(vars(builtins))
@@ -22,16 +23,23 @@ globals()["__builtins__"] = dict(vars(builtins))
 ORDERS = 3
 # Importing these takes long, and does nothing that a test could see.
 SLOW_IMPORTS = ("numpy", "pytest", "unittest")
-Load = Callable[[str], "dict[str, Any]"]
+if TYPE_CHECKING:
+    Load = Callable[[str], dict[str, Any]]
 
 
 class Suite:
     """What follows from a job's orders before anything of a solution is known."""
 
-    def __init__(self, load: Load, endings: Any) -> None:
-        self.load, self.endings = load, endings
+    def __init__(self, load: Load) -> None:
+        self.load = load
         self.loaded: dict[str, Any] = {}
         self.scripts: dict[tuple[str, str, bool], Any] = {}
+        self.codes: dict[str, CodeType] = {}
+        self.endings = self.part("endings")
+
+    def prepare_link(self) -> None:
+        parts = self.part("testing/link"), self.part("plain_data"), self.endings, self.part("testing/equality")
+        self.link_class = self.part("testing/handles").tests_class(*parts)
 
     def part(self, name: str) -> Any:
         if name not in self.loaded:
@@ -47,6 +55,11 @@ class Suite:
         if key not in self.scripts:
             self.scripts[key] = self.part("testing/script").Script(*key)
         return self.scripts[key]
+
+    def code(self, source: str) -> CodeType:
+        if source not in self.codes:
+            self.codes[source] = compile(source, "<tests>", "exec", dont_inherit=True)
+        return self.codes[source]
 
     def compile_all(self) -> list[Any]:
         orders = self.orders
@@ -97,6 +110,8 @@ class Run:
 
     def survey(self) -> dict[str, Any]:
         survey = self.suite.part("testing/survey")
+        if not hasattr(survey.ast, "unparse"):
+            self.report.broken("reading them takes Python 3.9 or later")
         try:
             plan: dict[str, Any] = survey.survey(self.orders, self.suite.part("testing/names"))
         except survey.Unusable as cause:
@@ -108,7 +123,7 @@ class Run:
 
     def execute(self, source: str) -> None:
         if source:
-            exec(compile(source, "<tests>", "exec", dont_inherit=True), self.names)
+            exec(self.suite.code(source), self.names)
 
     def join_other_jail(self) -> None:
         plan, orders, report = self.plan, self.orders, self.report
@@ -116,7 +131,7 @@ class Run:
         self.module = sys.modules["__main__"]
         self.execute(plan.helpers)
         expects_stop = any("StopIteration" in source for source in orders.sources)
-        link = self.suite.link_class(report, self.names, expects_stop)  # type: ignore[attr-defined]
+        link = self.suite.link_class(report, self.names, expects_stop)
         link.ask("greet", plan.classes, plan.records, orders.tracebacks)
         theirs = {name: link.ask("name", name) for name in plan.names}
         link.named_classes, self.owns = [theirs[name] for name in plan.classes if link.owns(theirs[name])], link.owns
@@ -238,13 +253,18 @@ def files_in(error: BaseException) -> set[str]:
     return {name for name in files if name.startswith(("<solution", "<tests", "/sandbox/"))}
 
 
-def serve_jobs(load: Load) -> NoReturn:
-    runner = load("cases")["Runner"](load, "")
-    suite = Suite(load, runner.endings)
-    parts = suite.part("testing/link"), suite.part("plain_data"), runner.endings, suite.part("testing/equality")
-    suite.link_class = suite.part("testing/handles").tests_class(*parts)  # type: ignore[attr-defined]
-    for name in "report", "frameworks":
+@lru_cache
+def prepare(load: Load) -> Suite:
+    """All that is the same for every problem. A zygote does it once."""
+    suite = Suite(load)
+    for name in "report", "frameworks", "script":
         suite.part(f"testing/{name}")
+    suite.prepare_link()
+    return suite
+
+
+def serve_jobs(load: Load) -> NoReturn:
+    runner, suite = load("cases")["Runner"](load, ""), prepare(load)
     runner.endings.finish_start_up()
     while True:
         fds = runner.receive()
@@ -253,6 +273,8 @@ def serve_jobs(load: Load) -> NoReturn:
         try:
             suite.compile_all()
             suite.import_ahead()
+            suite.code(suite.orders.setup)
+            suite.code((suite.orders.plan or {}).get("helpers", ""))
         except Exception:
             # The job meets it again, and says why.
             pass
@@ -269,7 +291,7 @@ def main(load: Load, _: object, place: str) -> NoReturn:
     try:
         if place == "apart":
             serve_jobs(load)
-        suite = Suite(load, SimpleNamespace(**load("endings")))
+        suite = Suite(load)
         suite.endings.finish_start_up()
         suite.read_orders(ORDERS)
         Run(suite).run(Run.join_here)
