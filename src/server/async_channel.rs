@@ -1,7 +1,7 @@
 //! A [`Channel`] that tokio waits on.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,19 +9,22 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::ipc::channel::Channel;
+use crate::sys::reactor::watch;
 
 pub struct AsyncChannel(AsyncFd<Channel>);
 
 impl AsyncChannel {
     pub fn new(channel: Channel) -> io::Result<Self> {
         channel.set_nonblocking()?;
-        crate::sys::reactor::watch(channel, Interest::READABLE | Interest::WRITABLE).map(Self)
+        // With an interest in writing, each message that the other end takes would wake the server.
+        watch(channel, Interest::READABLE).map(Self)
     }
 
     pub async fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         match self.0.get_ref().send(message, fds) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.0.async_io(Interest::WRITABLE, |channel| channel.send(message, fds)).await
+                let room = watch(self.0.get_ref().as_fd().try_clone_to_owned()?, Interest::WRITABLE)?;
+                room.async_io(Interest::WRITABLE, |_| self.0.get_ref().send(message, fds)).await
             }
             sent => sent,
         }

@@ -73,10 +73,15 @@ pub fn whole_characters(data: &[u8]) -> usize {
     tail.into_iter().find(begun).unwrap_or(data.len())
 }
 
+enum Reader {
+    Unwatched(OwnedFd),
+    Watched(AsyncFd<OwnedFd>),
+}
+
 /// The reading end of one stream.
 pub struct Capture {
     /// Absent after the end of the stream.
-    pipe: Option<AsyncFd<OwnedFd>>,
+    pipe: Option<Reader>,
     cap: usize,
     output: Output,
     /// How much has been handed out by `fresh`.
@@ -90,10 +95,19 @@ impl Capture {
         Ok((Self::of(reader, cap)?, writer))
     }
 
+    /// It is read only by [`Self::drain`] until [`Self::watch`] has been called.
     pub fn of(reader: OwnedFd, cap: usize) -> io::Result<Self> {
         fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        let pipe = Some(crate::sys::reactor::watch(reader, Interest::READABLE)?);
-        Ok(Self { pipe, cap, output: Output::default(), streamed: 0 })
+        Ok(Self { pipe: Some(Reader::Unwatched(reader)), cap, output: Output::default(), streamed: 0 })
+    }
+
+    pub fn watch(&mut self) -> io::Result<()> {
+        if let Some(Reader::Unwatched(reader)) =
+            self.pipe.take_if(|pipe| matches!(pipe, Reader::Unwatched(_)))
+        {
+            self.pipe = Some(Reader::Watched(crate::sys::reactor::watch(reader, Interest::READABLE)?));
+        }
+        Ok(())
     }
 
     pub fn kept_bytes(&self) -> usize {
@@ -107,7 +121,7 @@ impl Capture {
 
     /// Takes in more, once there is any. After the end of the stream it is never ready.
     pub fn poll_read(&mut self, context: &mut Context) -> Poll<()> {
-        let Some(pipe) = &self.pipe else { return Poll::Pending };
+        let Some(Reader::Watched(pipe)) = &self.pipe else { return Poll::Pending };
         let more = loop {
             let Ok(mut readable) = ready!(pipe.poll_read_ready(context)) else { break false };
             if let Ok(more) =
@@ -126,7 +140,11 @@ impl Capture {
     pub fn drain(&mut self) {
         let end = self.output.size + MAX_PIPE_BYTES;
         while let Some(pipe) = self.pipe.as_ref().filter(|_| self.output.size < end) {
-            match read_chunk(pipe.get_ref(), &mut self.output, self.cap) {
+            let pipe = match pipe {
+                Reader::Unwatched(pipe) => pipe,
+                Reader::Watched(pipe) => pipe.get_ref(),
+            };
+            match read_chunk(pipe, &mut self.output, self.cap) {
                 Ok(true) => {}
                 Err(Errno::EAGAIN) => break,
                 _ => self.pipe = None,
@@ -146,7 +164,7 @@ impl Capture {
     /// get no SIGPIPE and cannot keep the server busy.
     pub fn finish(mut self) -> Output {
         let output = std::mem::take(&mut self.output);
-        if self.pipe.is_some() {
+        if self.watch().is_ok() && self.pipe.is_some() {
             self.cap = 0;
             tokio::spawn(async move {
                 while self.pipe.is_some() {

@@ -328,7 +328,7 @@ impl Place {
 
     /// Gives up the jail, so that the next job has a fresh one.
     pub fn leave(&mut self) {
-        if let Some(ActiveJail { jail, .. }) = self.active.take() {
+        if let Some(ActiveJail { mut jail, .. }) = self.active.take() {
             jail.kill();
             self.last = Some(jail);
         }

@@ -90,8 +90,9 @@ impl<'a> Program<'a> {
         let request = &self.plan.request;
         let bounds = self.plan.bounds;
         let config = &self.engine.config;
-        let inputs = self.inputs.get_or_init(|| self.plan.inputs(self.source_path.as_deref()));
-        let inputs = inputs.as_ref().map_err(Clone::clone)?;
+        let inputs = (self.source_path.is_some() || !request.files.is_empty())
+            .then(|| self.inputs.get_or_init(|| self.plan.inputs(self.source_path.as_deref())).as_ref());
+        let inputs = inputs.transpose().map_err(Clone::clone)?;
         let stdin = request.stdin.as_deref().unwrap_or_default();
         let kept = |name| Stream::Kept(bounds.output_bytes, request.stream.then_some(name));
         let pause = Duration::from_millis(config.ceilings().wall_ms);
@@ -107,7 +108,7 @@ impl<'a> Program<'a> {
             keep: self.plan.style.keep,
             total: None,
             warm_orders: self.warm_orders.as_deref(),
-            bundles: [inputs]
+            bundles: inputs
                 .into_iter()
                 .chain(self.built.as_ref().map(|built| &built.build.products))
                 .collect(),

@@ -97,6 +97,11 @@ impl Outputs {
         self.kept.iter().any(|kept| kept.streamed_as.is_some())
     }
 
+    /// Until then, nothing is read before the end.
+    pub fn watch(&mut self) -> io::Result<()> {
+        self.kept.iter_mut().try_for_each(|kept| kept.capture.watch())
+    }
+
     /// Waits for more on any of them, and takes it in.
     pub async fn read(&mut self, caller: &Caller) {
         std::future::poll_fn(|context| {

@@ -37,6 +37,9 @@ use crate::server::util::{cannot, heavy};
 
 /// For the few jobs that need the server to look in on them.
 const TICK: Duration = Duration::from_millis(40);
+/// Watching a job's output costs about as much as a short case does. So after a job that was over within this time,
+/// the next one's is watched only once it has taken longer.
+const BRIEF: Duration = Duration::from_millis(1);
 /// A tick that is this late means that the server has stood still.
 const STOOD_STILL: Duration = Duration::from_secs(1);
 /// How long init may be silent. It can be slow under a small CPU quota.
@@ -46,6 +49,7 @@ const INIT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct ActiveJail {
     pub jail: Jail,
     used: bool,
+    last_was_brief: bool,
     pub proxy: Option<Arc<Proxy>>,
     /// As they were after the last job.
     counters: Counters,
@@ -53,7 +57,7 @@ pub struct ActiveJail {
 
 impl From<Jail> for ActiveJail {
     fn from(jail: Jail) -> Self {
-        Self { jail, used: false, proxy: None, counters: Counters::default() }
+        Self { jail, used: false, last_was_brief: false, proxy: None, counters: Counters::default() }
     }
 }
 
@@ -107,8 +111,12 @@ pub async fn run(
         .map(sealed_file)
         .transpose()
         .map_err(not_started("pass the arguments"))?;
-    let Opened { for_program, outputs, input, switchboard } =
+    let Opened { for_program, mut outputs, input, switchboard } =
         streams::open(&job.streams, ends.as_mut()).map_err(not_started("make a stream"))?;
+    let may_be_brief = place.last_was_brief && !outputs.is_streamed();
+    if !may_be_brief {
+        outputs.watch().map_err(not_started("make a stream"))?;
+    }
     let cpu_meter = jail.meter.open_cpu_time().map_err(not_started("read the cgroup"))?;
     let mut earlier_shortage = None;
     if jail.spec.session {
@@ -166,6 +174,7 @@ pub async fn run(
         file_room,
         started: None,
         last_heard: now,
+        watch_output_from: may_be_brief.then_some(now + BRIEF),
         left_out: Vec::new(),
     };
     watch.until_ended(input, switchboard).await?;
@@ -189,6 +198,7 @@ struct Watch<'a> {
     /// With the jail's CPU time then.
     started: Option<(Instant, Duration)>,
     last_heard: Instant,
+    watch_output_from: Option<Instant>,
     /// Warnings about files that could not be read.
     left_out: Vec<String>,
 }
@@ -228,6 +238,11 @@ impl Watch<'_> {
                     if jail.meter.reached_memory_limit(self.place.counters) {
                         self.stop(StopReason::Memory).await;
                     }
+                    None
+                }
+                Some(()) = OptionFuture::from(self.watch_output_from.map(tokio::time::sleep_until)) => {
+                    self.watch_output_from = None;
+                    self.outputs.watch().map_err(cannot("read the output"))?;
                     None
                 }
                 () = &mut cancelled, if may_cancel => {
@@ -363,7 +378,10 @@ impl Watch<'_> {
     }
 
     async fn finish(self, cpu_meter: &File) -> Result<Facts, JobError> {
-        let Self { place: ActiveJail { jail, proxy, counters, .. }, mut facts, started, .. } = self;
+        let Self {
+            place: ActiveJail { jail, proxy, counters, last_was_brief, .. }, mut facts, started, ..
+        } = self;
+        *last_was_brief = facts.ended.elapsed < BRIEF;
         let now = jail.meter.counters().map_err(cannot("read the cgroup"))?;
         let before = std::mem::replace(counters, now);
         facts.counters = now.since(before);

@@ -37,8 +37,8 @@ pub struct Jail {
     pub freezer: Option<Arc<Freezer>>,
     /// Of a system session.
     pub disk: Option<DiskInfo>,
-    /// Whether this is a further way into a jail that another holds, so that dropping it only closes its channel.
-    is_further: bool,
+    /// Not once it has been killed, and not if this is a further way into a jail that another holds.
+    is_killed_on_drop: bool,
 }
 
 /// What further ways into a jail are made from.
@@ -74,7 +74,7 @@ impl JailHandle {
             meter: self.meter.clone(),
             freezer: self.freezer.clone(),
             disk: None,
-            is_further: true,
+            is_killed_on_drop: false,
         };
         Ok((jail, theirs))
     }
@@ -119,7 +119,7 @@ impl Jail {
             meter,
             freezer: None,
             disk: None,
-            is_further: false,
+            is_killed_on_drop: true,
         };
         spawner.order(order(id, spec), Some(theirs));
         let ready = tokio::time::timeout(BUILD_PATIENCE, jail.become_ready(spawners.cgroups.version)).await;
@@ -174,7 +174,8 @@ impl Jail {
         self.spawner.hold_until_gone(self.id, reservation);
     }
 
-    pub fn kill(&self) {
+    pub fn kill(&mut self) {
+        self.is_killed_on_drop = false;
         self.spawner.order(ToSpawner::Destroy(self.id), None);
     }
 
@@ -188,7 +189,7 @@ impl Jail {
 
 impl Drop for Jail {
     fn drop(&mut self) {
-        if !self.is_further {
+        if self.is_killed_on_drop {
             self.kill();
         }
     }

@@ -1,7 +1,10 @@
 //! Reads a jail's figures from its cgroups. Nothing inside the jail can touch them.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex};
 
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
@@ -9,12 +12,15 @@ use nix::sys::stat::Mode;
 use crate::host::Version;
 use crate::ipc::handover::JailsFolders;
 use crate::ipc::spawner::{JailId, Spec, cgroup_of};
+use crate::server::util::lock;
 
 #[derive(Clone)]
 pub struct Meter {
     cgroups: &'static JailsFolders,
     id: JailId,
     spec: Spec,
+    /// Files that have been read, since opening one costs more than reading it. A session keeps none: there can be many.
+    open_files: Arc<Mutex<HashMap<&'static str, Arc<File>>>>,
 }
 
 /// Totals since the jail was built.
@@ -59,22 +65,29 @@ impl Counters {
 
 impl Meter {
     pub fn new(cgroups: &'static JailsFolders, id: JailId, spec: &Spec) -> Self {
-        Self { cgroups, id, spec: *spec }
+        Self { cgroups, id, spec: *spec, open_files: Arc::default() }
     }
 
     fn v2(&self) -> bool {
         self.cgroups.version == Version::V2
     }
 
-    fn open(&self, folder: &File, file: &str) -> io::Result<File> {
-        let path = format!("{}/{file}", cgroup_of(self.id));
-        Ok(openat(folder, path.as_str(), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
+    fn open(&self, folder: &File, name: &'static str) -> io::Result<Arc<File>> {
+        if let Some(file) = lock(&self.open_files).get(name) {
+            return Ok(file.clone());
+        }
+        let path = format!("{}/{name}", cgroup_of(self.id));
+        let file = Arc::new(
+            openat(folder, path.as_str(), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into(),
+        );
+        lock(&self.open_files).extend((!self.spec.session).then(|| (name, Arc::clone(&file))));
+        Ok(file)
     }
 
     /// The number after `key` in a short file; with an empty key, the number that is the file.
-    fn number(&self, folder: &File, file: &str, key: &str) -> io::Result<u64> {
+    fn number(&self, folder: &File, file: &'static str, key: &str) -> io::Result<u64> {
         let mut buffer = [0; 1024];
-        let length = self.open(folder, file)?.read(&mut buffer)?;
+        let length = self.open(folder, file)?.read_at(&mut buffer, 0)?;
         let text = std::str::from_utf8(&buffer[..length]).unwrap_or_default();
         text.lines()
             .find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
@@ -82,7 +95,7 @@ impl Meter {
     }
 
     /// The file for [`cpu_time::read`](crate::ipc::cpu_time::read).
-    pub fn open_cpu_time(&self) -> io::Result<File> {
+    pub fn open_cpu_time(&self) -> io::Result<Arc<File>> {
         self.open(&self.cgroups.folders.cpu_time, if self.v2() { "cpu.stat" } else { "cpuacct.usage" })
     }
 

@@ -27,7 +27,7 @@ impl Gauge {
         match self {
             Self::Device(device) => sectors_written(*device),
             Self::CpuTime(meter) => {
-                Some(cpu_time::read(&meter.open_cpu_time().ok()?).ok()?.as_micros() as u64)
+                Some(cpu_time::read(&*meter.open_cpu_time().ok()?).ok()?.as_micros() as u64)
             }
         }
     }

@@ -76,7 +76,7 @@ pub(super) fn describe(entry: &Entry) -> SessionInfo {
     let session = entry.session();
     let record = lock(&entry.record);
     let meter = session.as_ref().map(|session| &session.meter);
-    let cpu = meter.and_then(|meter| cpu_time::read(&meter.open_cpu_time().ok()?).ok());
+    let cpu = meter.and_then(|meter| cpu_time::read(&*meter.open_cpu_time().ok()?).ok());
     SessionInfo {
         session: entry.id.as_str().into(),
         uid: record.uid,

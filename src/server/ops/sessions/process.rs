@@ -101,11 +101,12 @@ impl Process {
     pub fn follow(
         session: Surroundings,
         (operation, state): (u64, ProcessState),
-        Ends { input, outputs }: Ends,
+        Ends { input, mut outputs }: Ends,
         Ending { exit, mut before, wall_ms }: Ending,
         is_lossless: bool,
     ) -> io::Result<Arc<Self>> {
         fcntl(&input, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        outputs.iter_mut().try_for_each(|(_, capture)| capture.watch())?;
         let process = Arc::new(Self {
             operation,
             state: watch::Sender::new(state),
