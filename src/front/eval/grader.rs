@@ -85,12 +85,9 @@ impl Grader {
             &settings,
             environment,
         ]);
+        let joins_last = !position.is_multiple_of(BATCH_SAMPLES);
         // A row is sent once for a batch. However large they are, there is one for each of the daemon's slots.
-        let row_bytes = if position.is_multiple_of(BATCH_SAMPLES) {
-            task.bytes.min(RUNNING_BYTES / self.slots)
-        } else {
-            0
-        };
+        let row_bytes = if joins_last { 0 } else { task.bytes.min(RUNNING_BYTES / self.slots) };
         let place = entry.place;
         let bytes = entry.fields.text().len() + row_bytes;
         let shared = Arc::new((self, entry));
@@ -103,7 +100,14 @@ impl Grader {
             let (grader, entry) = &*shared;
             earlier::fate(old, entry, &grader.problems, &grader.options, grader.environment.as_deref())
         };
-        PendingResult { place, key, other_key: Some(Box::new(other_key)), bytes, work: Box::pin(work) }
+        PendingResult {
+            place,
+            key,
+            other_key: Some(Box::new(other_key)),
+            bytes,
+            joins_last,
+            work: Box::pin(work),
+        }
     }
 
     async fn judge(&self, entry: &Entry) -> Result<Grade, Error> {

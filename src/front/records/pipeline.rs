@@ -31,6 +31,8 @@ pub struct PendingResult {
     /// Asked about an earlier result whose key is not `key`, and so may have an older format.
     pub other_key: Option<KeyCheck>,
     pub bytes: usize,
+    /// Whether it goes to the daemon in one request with the record before it.
+    pub joins_last: bool,
     /// An error stops everything: it means that there is no daemon to go on with.
     pub work: BoxFuture<'static, Result<Object, Error>>,
 }
@@ -140,6 +142,8 @@ impl Pipeline {
         let most_running = (self.slots as usize * 16).clamp(32, 1000);
         let mut running = FuturesUnordered::new();
         let mut running_bytes = 0;
+        let mut requests = 0;
+        let mut next = None;
         let (mut waiting, mut waiting_bytes) = (HashMap::<u64, Object>::new(), 0);
         let mut taken = 0;
         let mut written = 0;
@@ -149,36 +153,42 @@ impl Pipeline {
         let unwritable = format!("cannot write {}", self.results.name);
         let shares_screen = self.results.is_terminal();
         loop {
-            let has_room = running.len() < most_running
+            // Taking only the first of a request's records would split the request.
+            let joins_last = matches!(next, Some(Ok(Step::Run(PendingResult { joins_last: true, .. }))));
+            let has_room = (joins_last || running.len() < most_running || requests < self.slots)
                 && running_bytes < RUNNING_BYTES
                 && waiting_bytes < WAITING_BYTES;
-            let (index, result) = tokio::select! {
-                step = steps.recv(), if reading && has_room => {
+            let (index, result) = match next.take_if(|_| has_room) {
+                Some(Ok(Step::Keep(result))) => {
+                    (kept, taken) = (kept + 1, taken + 1);
+                    bar.reset_eta();
+                    (taken - 1, result)
+                }
+                Some(Ok(Step::Run(PendingResult { key, bytes, work, .. }))) => {
                     let index = taken;
                     taken += 1;
-                    match step {
-                        Some(Ok(Step::Keep(result))) => {
-                            kept += 1;
-                            bar.reset_eta();
-                            (index, result)
-                        }
-                        Some(Ok(Step::Run(PendingResult { key, bytes, work, .. }))) => {
-                            running_bytes += bytes;
-                            running.push(async move { (index, key, bytes, work.await) });
-                            continue;
-                        }
-                        // What was read before an error is still worth finishing.
-                        end => {
-                            (reading, input) = (false, end.transpose().map(drop));
-                            continue;
-                        }
+                    running_bytes += bytes;
+                    requests += u64::from(!joins_last);
+                    running.push(async move { (index, key, bytes, joins_last, work.await) });
+                    continue;
+                }
+                // What was read before an error is still worth finishing.
+                Some(Err(error)) => {
+                    (reading, input) = (false, Err(error));
+                    continue;
+                }
+                None => tokio::select! {
+                    step = steps.recv(), if reading && next.is_none() => {
+                        (reading, next) = (step.is_some(), step);
+                        continue;
                     }
-                }
-                Some((index, key, bytes, result)) = running.next() => {
-                    running_bytes -= bytes;
-                    (index, result?.with(KEY_FIELD, key))
-                }
-                else => break,
+                    Some((index, key, bytes, joins_last, result)) = running.next() => {
+                        running_bytes -= bytes;
+                        requests -= u64::from(!joins_last);
+                        (index, result?.with(KEY_FIELD, key))
+                    }
+                    else => break,
+                },
             };
             tally.count(&result);
             if !bar.is_hidden() {
