@@ -1,4 +1,7 @@
 //! Text files as editors save them. All decoding of users' files is here.
+//!
+//! The manual promises UTF-32, and UTF-16 without a byte-order mark. encoding_rs_io reads neither, and hides damage
+//! behind U+FFFD.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
@@ -53,7 +56,6 @@ enum Wide {
     Utf32(fn([u8; 4]) -> u32),
 }
 
-/// Unlike encoding_rs_io's reader, it does not hide damage behind U+FFFD.
 struct Decoding<R> {
     reader: R,
     encoding: Wide,

@@ -151,11 +151,12 @@ table!(Uids {
 
 impl Server {
     pub fn find_socket_group(&self) -> Result<Option<Group>> {
-        let find = |name: &String| {
-            Group::from_name(name)?.with_context(|| format!("there is no group {name:?} for the socket"))
-        };
-        self.socket_group.as_ref().map(find).transpose()
+        self.socket_group.as_deref().map(find_socket_group).transpose()
     }
+}
+
+pub fn find_socket_group(name: &str) -> Result<Group> {
+    Group::from_name(name)?.with_context(|| format!("there is no group {name:?} for the socket"))
 }
 
 impl Config {

@@ -14,4 +14,4 @@ pub mod runtime;
 pub mod storage;
 pub mod tenants;
 
-pub use file::{Config, Scheduler, Server, Source, System, TestSets, Uids};
+pub use file::{Config, Scheduler, Server, Source, System, TestSets, Uids, find_socket_group};

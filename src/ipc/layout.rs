@@ -2,6 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
+use caps::Capability;
+
 /// The uid and gid that a program sees.
 pub const USER_ID: u32 = 1000;
 /// How many uids and gids a system session has, from 0 on.
@@ -44,3 +46,15 @@ pub const OWN_FOLDERS: [&str; 2] = [USER_HOME, "/workspace"];
 pub const USER_ACCOUNT: &str = "/.nscell/user";
 /// Files that tell a jail's limits as a cgroup would. `/sys/fs/cgroup` holds links to them.
 pub const LIMITS: &str = "/.nscell/limits";
+
+/// All that a system session's root has, over the session's own files, users, processes and ports.
+pub const ROOT_CAPABILITIES: [Capability; 8] = [
+    Capability::CAP_CHOWN,
+    Capability::CAP_DAC_OVERRIDE,
+    Capability::CAP_FOWNER,
+    Capability::CAP_FSETID,
+    Capability::CAP_KILL,
+    Capability::CAP_SETGID,
+    Capability::CAP_SETUID,
+    Capability::CAP_NET_BIND_SERVICE,
+];

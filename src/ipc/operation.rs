@@ -114,3 +114,10 @@ pub struct Exit {
     /// What init has killed the jail's processes for.
     pub refused: Option<Attempt>,
 }
+
+impl Operation {
+    /// Kills the process group of what operation number `started` has started.
+    pub fn kill(started: u64) -> Self {
+        Self::Signal { started, signal: libc::SIGKILL, alone: false }
+    }
+}

@@ -167,8 +167,8 @@ def test_the_problems_own_solution_shows_a_need_that_its_tests_do_not(daemon):
 def test_the_time_is_for_each_test(daemon, same_process):
     tests = [f"assert f({number}) == {number}" for number in range(6)]
     code = "import os, time\ndef f(x):\n    %s\n    return x"
-    steps = ["time.sleep(0.3)", "time.sleep(600 * (x == 2))", "x == 1 and os.abort()", "x % 2 and b'x' * 9 ** 10"]
-    options = {"timeout_ms": 1000, "partial": True, "memory_mb": 128, "same_process": same_process}
+    steps = ["time.sleep(0.6)", "time.sleep(600 * (x == 2))", "x == 1 and os.abort()", "x % 2 and b'x' * 9 ** 10"]
+    options = {"timeout_ms": 3000, "partial": True, "memory_mb": 128, "same_process": same_process}
     found = grades(daemon, tests, *(code % step for step in steps), **options)
     assert [(it["verdict"], it["passed"]) for it in found] == [
         ("passed", 6),

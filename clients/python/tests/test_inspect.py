@@ -1,8 +1,10 @@
 import asyncio
+import random
 import subprocess
 import sys
 
 import pytest
+import yaml
 from debian_root import debian_layer
 from harness import Daemon, nscell, wait_until
 from images import archive
@@ -14,6 +16,7 @@ from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash, bash_session, python, text_editor
 from inspect_ai.util import SandboxEnvironmentSpec, SandboxUnavailableError, SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+from nscell._tasks import compose
 from nscell.inspect_ai import NscellConfig, NscellSandboxEnvironment
 
 CREATE_USERS = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
@@ -146,3 +149,28 @@ def test_the_budget_holds(form, tmp_path):
 def test_the_provider_is_found_without_an_import():
     script = "from inspect_ai.util._sandbox.registry import *; print(registry_find_sandboxenv('nscell').__name__)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "NscellSandboxEnvironment\n"
+
+
+def test_a_damaged_compose_file_is_read_or_refused(tmp_path):
+    keys = """aliases build cap_add command context cpus depends_on deploy env_file environment healthcheck interval
+    limits links mem_limit memory networks path pids_limit replicas resources retries source target test tmpfs volumes
+    """.split()
+    odd = [None, True, -1, float("inf"), float("nan"), "9" * 400, "9" * 400 + "s"]
+    odd += ["", "'", "\0", "~nobody-has/x", "${", "a:b:c"]
+    chance, outcomes = random.Random(1), set()
+
+    def value():
+        return chance.choice([lambda: chance.choice(odd)] * 3 + [lambda: [value()], fields])()
+
+    def fields():
+        return {chance.choice(keys): value()}
+
+    for _ in range(20_000):
+        document = yaml.load(SERVICES, yaml.CSafeLoader)
+        service = document["services"]["victim"]
+        chance.choice([document, service, service, service["healthcheck"]]).update(fields())
+        try:
+            outcomes.add(len(compose.read([document], tmp_path, {}, tmp_path)))
+        except compose.TaskRefused:
+            outcomes.add("refused")
+    assert outcomes == {2, "refused"}

@@ -232,7 +232,7 @@ async fn check_problems(args: &Args, files: &[Input]) -> Result<ExitCode> {
     let findings = findings?;
     let text = if args.json { serde_json::to_string(&findings)? } else { findings.to_string() };
     writeln!(std::io::stdout(), "{text}")?;
-    ensure!(findings.unusable.is_empty(), "{} problems cannot be used", findings.unusable.len());
+    ensure!(findings.unusable.is_empty(), "{} of the problems cannot be used", findings.unusable.len());
     Ok(ExitCode::SUCCESS)
 }
 

@@ -135,7 +135,7 @@ impl Records {
         Ok(())
     }
 
-    /// An array's item, up to the comma or bracket that follows it.
+    /// An array's item, up to the comma or bracket that follows it. A JSON parser could not go on after a broken one.
     fn keep_item(&mut self) -> io::Result<()> {
         let mut depth = 0_usize;
         let mut in_string = false;

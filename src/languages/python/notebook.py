@@ -25,7 +25,6 @@ from json import dumps, loads
 from typing import Any
 
 CHANNEL = 3
-MAX_TEXT = 1 << 16
 FOLDER = os.path.dirname(__file__)
 # How the file name of each cell's code begins.
 CELL = "<cell "
@@ -48,6 +47,9 @@ def load(name: str) -> Any:
     with open(path, "rb") as file:
         exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+shorten, describe, complain = (getattr(load("endings"), name) for name in ("shorten", "describe", "complain"))
 
 
 class ImportWatcher:
@@ -167,7 +169,7 @@ class Notebook:
         return load("e2b_forms").forms(thing) if self.is_e2b else {}
 
     def represent(self, value: object) -> str:
-        return shorten(repr(value))
+        return str(shorten(repr(value)))
 
     def name_next_cell(self) -> str:
         self.cells += 1
@@ -334,26 +336,6 @@ def fill_standard_descriptors() -> None:
         while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:
             pass
         os.close(fd)
-
-
-def shorten(text: str) -> str:
-    if len(text) <= MAX_TEXT:
-        return text
-    return f"{text[: MAX_TEXT // 2]}\n[{len(text) - MAX_TEXT} characters cut]\n{text[-MAX_TEXT // 2 :]}"
-
-
-def describe(thing: object) -> str:
-    try:
-        return shorten(str(thing))
-    except Exception:
-        return "<unprintable>"
-
-
-def complain(text: str) -> None:
-    try:
-        sys.stderr.write(text)
-    except Exception:
-        pass
 
 
 def explain(error: BaseException) -> dict[str, str]:

@@ -19,22 +19,11 @@ use crate::ipc::channel::Channel;
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::handover::{InitMain, LockedJail};
 use crate::ipc::init::FromInit;
-use crate::ipc::layout::{MTU, OWN_ADDRESS};
+use crate::ipc::layout::{MTU, OWN_ADDRESS, ROOT_CAPABILITIES};
 use crate::privileged::lockdown::filter::Filters;
 use crate::privileged::lockdown::setup::set_resource_limits;
 use crate::sys;
 
-/// All that the session's root has, over the session's own files, users, processes and ports.
-const CAPABILITIES: [Capability; 8] = [
-    Capability::CAP_CHOWN,
-    Capability::CAP_DAC_OVERRIDE,
-    Capability::CAP_FOWNER,
-    Capability::CAP_FSETID,
-    Capability::CAP_KILL,
-    Capability::CAP_SETGID,
-    Capability::CAP_SETUID,
-    Capability::CAP_NET_BIND_SERVICE,
-];
 /// Init keeps one more, which it never uses. No process may look into one that has more than itself, and that protects
 /// init's children, which share its memory, between taking a user's uid and executing their program.
 const INITS_OWN: Capability = Capability::CAP_LEASE;
@@ -106,9 +95,10 @@ fn build(jail: &Blueprint) -> Result<(OwnedFd, Option<OwnedFd>), Failure> {
     // Set-id programs must work, so there is no no_new_privs, and installing a filter takes a capability.
     let [_inherited, sealing @ ..] = &jail.filters.system;
     sealing.iter().try_for_each(sys::seccomp::install_privileged).step("install the seccomp filter")?;
-    sys::misc::drop_bounding_set(&CAPABILITIES.map(|each| each.index())).step("limit the bounding set")?;
+    sys::misc::drop_bounding_set(&ROOT_CAPABILITIES.map(|each| each.index()))
+        .step("limit the bounding set")?;
     for set in [CapSet::Effective, CapSet::Permitted] {
-        let kept = CAPABILITIES.into_iter().chain([INITS_OWN]).collect();
+        let kept = ROOT_CAPABILITIES.into_iter().chain([INITS_OWN]).collect();
         caps::set(None, set, &kept).map_err(|_| Errno::last()).step("drop capabilities")?;
     }
     Ok((File::open("/").step("open the root")?.into(), device))

@@ -111,6 +111,8 @@ def start() -> None:
     if "NSCELL_TASK" in os.environ:
         module, *words = os.environ.pop("NSCELL_TASK").split(" ")
         load(module)["main"](load, quick_exit, *words)
+    # At Python's end they would keep alive the modules that they import, and whatever is in those modules' caches.
+    LOADED.clear()
 
 
 step_aside()

@@ -311,7 +311,9 @@ def reopen(name: str, fd: int, mode: str, write_through: bool) -> None:
     setattr(sys, f"__{name}__", stream)
 
 
-def serve(load: Callable[[str], dict[str, Any]], more: Iterable[str], make_notebook: Any = None, prepare: Any = int) -> Any:
+def serve(
+    load: Callable[[str], dict[str, Any]], more: Iterable[str], make_notebook: Any = None, prepare: Any = int
+) -> Any:
     """Returns in a worker, with its QuickExit. Nothing may hold that once Python goes on to the program.
 
     A zygote for sessions makes a notebook in place of its imports. That never ends, so it has no QuickExit.

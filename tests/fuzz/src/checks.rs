@@ -180,3 +180,18 @@ pub fn dockerfile(data: &[u8]) {
         }
     }
 }
+
+/// Reads a layer, which may be compressed, and writes nothing.
+pub fn archive(data: &[u8]) {
+    use crate::archive::{decompress::decompress, extract, files::tidy};
+    let Ok(stream) = decompress(data) else { return };
+    let mut allowance = extract::Allowance { bytes: 1 << 20, entries: 100 };
+    let _ = extract::each_entry(std::io::Read::take(stream, 4 << 20), |entry, bytes| {
+        allowance.take(bytes)?;
+        let path = tidy(&entry.path()?);
+        assert!(path.iter().all(|part| part != ".."), "{path:?}");
+        entry.link_name()?;
+        entry.pax_extensions()?.into_iter().flatten().try_for_each(|field| field.map(drop))?;
+        Ok(())
+    });
+}

@@ -3,6 +3,8 @@
 
 pub mod checks;
 
+#[path = "../../../src/archive/mod.rs"]
+mod archive;
 #[path = "../../../src/config/mod.rs"]
 mod config;
 #[path = "../../../src/grading/mod.rs"]

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::error::DockerError;
 use crate::config::image::or_default;
+use crate::ipc::layout::ROOT_CAPABILITIES;
 use crate::protocol::{Limits, Mount};
 
 const CARRIED_OUT: &[&str] = &[
@@ -62,8 +63,6 @@ const UNSAFE: &[(&str, &str)] = &[
     ("UTSMode", "--uts"),
     ("UsernsMode", "--userns"),
 ];
-const CAPABILITIES: [&str; 8] =
-    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"];
 const MAX_PORTS: usize = 1024;
 
 #[derive(Default, Deserialize)]
@@ -142,7 +141,7 @@ impl HostConfig {
         let config: Self = serde_path_to_error::deserialize(Value::Object(set))
             .map_err(|error| DockerError::invalid(format_args!("HostConfig.{error:.300}")))?;
         let is_given =
-            |name: &&String| CAPABILITIES.contains(&name.to_uppercase().trim_start_matches("CAP_"));
+            |name: &&String| caps::to_canonical(name).parse().is_ok_and(|it| ROOT_CAPABILITIES.contains(&it));
         let lacking = config.cap_add.iter().filter(|name| !is_given(name));
         warnings.extend(
             lacking.map(|name| format!("the capability {name:.64} is left out: nscell does not give it")),
@@ -246,4 +245,42 @@ fn mebibytes(text: &str) -> Option<u64> {
         .iter()
         .position(|known| *known == unit.trim_end_matches('b').trim_end_matches('i'))?;
     Some((number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32 - 2)).ceil() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    fn values() -> impl Strategy<Value = Value> {
+        let text = r"([/:,.-]|ro|tcp|udp|bind|volume|tmpfs|[0-9]{1,20}|[kmgG]|é){0,6}";
+        let keys = ["Type", "Source", "Target", "ReadOnly", "HostPort", "HostIp", "size"];
+        let key = prop_oneof![select(keys.to_vec()).prop_map(String::from), text];
+        let leaf = prop_oneof![
+            any::<bool>().prop_map(Value::from),
+            any::<i64>().prop_map(Value::from),
+            text.prop_map(Value::from)
+        ];
+        leaf.prop_recursive(3, 12, 3, move |inner| {
+            let fields = proptest::collection::vec((key.clone(), inner.clone()), 0..4);
+            prop_oneof![
+                proptest::collection::vec(inner, 0..3).prop_map(Value::from),
+                fields.prop_map(Value::from_iter)
+            ]
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn any_setting_is_taken_or_is_the_clients_fault(name in select(CARRIED_OUT), value in values()) {
+            let outcome = HostConfig::read(&Map::from_iter([(name.to_owned(), value)])).and_then(|mut host| {
+                host.limits(512, &Limits::default())?;
+                host.mounts()?;
+                host.ports(&Map::new())
+            });
+            prop_assert!(outcome.err().is_none_or(|error| error.status.is_client_error()));
+        }
+    }
 }

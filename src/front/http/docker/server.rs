@@ -16,7 +16,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use nix::sys::stat::{Mode, fchmod};
-use nix::unistd::{Group, geteuid};
+use nix::unistd::geteuid;
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tokio::sync::{Mutex, Semaphore};
 
@@ -46,10 +46,7 @@ struct Users {
 impl Server {
     /// Only this user, root and the members of `group` can connect.
     pub fn bind(path: &Path, group: Option<&str>, settings: Settings) -> Result<Self> {
-        let find = |name| {
-            Group::from_name(name).ok().flatten().with_context(|| format!("this host has no group {name}"))
-        };
-        let group = group.map(find).transpose()?;
+        let group = group.map(crate::config::find_socket_group).transpose()?;
         if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket()) {
             ensure!(
                 std::os::unix::net::UnixStream::connect(path).is_err(),

@@ -73,13 +73,7 @@ async fn carry_out(
     let exit = match session.wait(caller, async { tokio::join!(passing, exit).1 }).await {
         Ok(exit) => exit.map_err(|_| session.gone())?,
         Err(error) => {
-            let _ = session
-                .ask(
-                    Operation::Signal { started: started.number, signal: libc::SIGKILL, alone: false },
-                    &[],
-                    None,
-                )
-                .await;
+            let _ = session.ask(Operation::kill(started.number), &[], None).await;
             return Err(error);
         }
     };

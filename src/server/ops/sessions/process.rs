@@ -127,14 +127,7 @@ impl Process {
                     None => tokio::time::sleep(limit).await,
                 }
                 overdue = wall_ms;
-                let _ = session
-                    .operations
-                    .ask(
-                        Operation::Signal { started: operation, signal: libc::SIGKILL, alone: false },
-                        &[],
-                        None,
-                    )
-                    .await;
+                let _ = session.operations.ask(Operation::kill(operation), &[], None).await;
                 std::future::pending().await
             };
             let forget_old_kills = async {

@@ -87,13 +87,7 @@ impl Sessions {
         }) {
             Ok(process) => Ok(session.processes.add(process)),
             Err(error) => {
-                let _ = session
-                    .ask(
-                        Operation::Signal { started: done.number, signal: libc::SIGKILL, alone: false },
-                        &[],
-                        None,
-                    )
-                    .await;
+                let _ = session.ask(Operation::kill(done.number), &[], None).await;
                 Err(cannot("follow the process")(error))
             }
         }

@@ -110,7 +110,7 @@ def read(
         return [services[name] for name in order.static_order()]
     except KeyError as error:
         raise TaskRefused(f"{where}: {error} is missing") from None
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, OverflowError, RuntimeError) as error:
         raise TaskRefused(f"{where}: {error}") from None
     except (TypeError, AttributeError) as error:
         raise TaskRefused(f"{where} is malformed: {error}") from None
