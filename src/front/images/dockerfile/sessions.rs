@@ -273,10 +273,14 @@ impl Sessions {
         let _ = process.write(b"", true).await;
         let mut offset = 0;
         let mut hint = "";
+        // A phrase may come in several pieces.
+        let mut recent = Vec::new();
         let ended = loop {
             let read = process.read(offset, None).await?;
             for piece in &read.output {
-                let text = String::from_utf8_lossy(&piece.data);
+                recent.drain(..recent.len().saturating_sub(64));
+                recent.extend_from_slice(&piece.data);
+                let text = String::from_utf8_lossy(&recent);
                 hint = HINTS.iter().find(|(phrase, _)| text.contains(phrase)).map_or(hint, |(_, hint)| hint);
                 match (piece.stream, &mut stdout) {
                     (Stream::Stdout, Some(stdout)) => stdout(&piece.data)?,
