@@ -58,7 +58,7 @@ def test_the_oldest_python_runs_cells_cases_tests_and_budgets(tmp_path):
         with host.session(environment="it") as run:
             assert run("import sys\n%time sys.version_info[:2]")["value"] == "(3, 8)"
         for fields in [
-            {"budget": []},
+            {"allow": ["io"]},
             {"function": "double", "cases": [{"args": [2], "returns": 4}], "case_isolation": "process"},
             {"tests": "assert double(2) == 4", "entry_points": ["double"]},
         ]:

@@ -26,7 +26,9 @@ FLOODS = {
         ("error", "pids"),
     ),
     "threads": (
-        "import _thread, time\nfor _ in range(200): _thread.start_new_thread(time.sleep, (600,))",
+        # Python can crash if it ends while a thread is starting.
+        "import _thread, os, time\ntry:\n    for _ in range(200): _thread.start_new_thread(time.sleep, (600,))\n"
+        "except RuntimeError: os._exit(1)",
         {"pids": 16},
         ("error", "pids"),
     ),

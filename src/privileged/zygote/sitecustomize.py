@@ -14,10 +14,9 @@ FOLDER = os.path.dirname(__file__)
 # For each module, the file whose `capture` gets it once it has loaded.
 CAPTURES = {"matplotlib.pyplot": "figures", "matplotlib.font_manager": "fonts", "PIL.ImageShow": "pictures"}
 
-# What a worker may need as it starts. Its zygote executes the first of these, and compiles the others.
+# What a worker's task may need as it starts. Its zygote executes these once.
 EXECUTED = ["cases", "endings", "plain_data"]
 EXECUTED += [f"testing/{name}" for name in "equality frameworks handles link report script solution suite".split()]
-TASKS = ["tools", "testing/names", "testing/survey"]
 COMPILED: "dict[str, Any]" = {}
 LOADED: "dict[str, dict[str, Any]]" = {}
 
@@ -38,7 +37,7 @@ def load(name: str) -> "dict[str, Any]":
 
 
 def prepare_tasks() -> None:
-    COMPILED.update({name: compiled(name) for name in TASKS})
+    COMPILED.update({name: compiled(name) for name in ("tools", "testing/names", "testing/survey")})
     LOADED.update({name: load(name) for name in EXECUTED})
     for name in "testing/solution", "testing/suite":
         load(name)["prepare"](load)
