@@ -20,7 +20,7 @@ from subject import Subject
 LOCKS = {
     "cgroup_mutex": r'^(mkdirat|unlinkat)\(.*"jails/|CLONE_INTO_CGROUP|^write\(\d+<[^>]*/(cgroup.procs|tasks)>',
     "cgroup_threadgroup_rwsem": r"^write\(\d+<[^>]*/cgroup.procs>",
-    "rtnl_mutex": r"^clone.*CLONE_NEWNET|SIOCSIFFLAGS",
+    "rtnl_mutex": r"^unshare.*CLONE_NEWNET|SIOCSIFFLAGS",
     "namespace_sem": r"^(mount|mount_setattr)\(|^clone.*CLONE_NEWNS",
 }
 
