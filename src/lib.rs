@@ -29,6 +29,8 @@ mod front;
 #[cfg(feature = "cli")]
 mod grading;
 #[cfg(feature = "cli")]
+mod hash;
+#[cfg(feature = "cli")]
 mod host;
 #[cfg(feature = "cli")]
 mod init;

@@ -1,5 +1,6 @@
 //! The commands. All but `serve` are clients of a daemon.
 
+mod child;
 pub mod cli;
 mod clock;
 mod environments;

@@ -1,6 +1,7 @@
 //! Where things are inside a jail. Every process of the daemon must agree on these.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::{Path, PathBuf};
 
 use caps::Capability;
 
@@ -58,3 +59,8 @@ pub const ROOT_CAPABILITIES: [Capability; 8] = [
     Capability::CAP_SETUID,
     Capability::CAP_NET_BIND_SERVICE,
 ];
+
+/// `path` of the jail, under `root`.
+pub fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
+    root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+}

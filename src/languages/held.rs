@@ -3,11 +3,13 @@
 use std::fmt::Debug;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use nix::fcntl::{AtFlags, OFlag, open};
 use nix::sys::stat::{Mode, fstatat};
 use serde::{Deserialize, Serialize};
+
+use crate::sys::lock::lock;
 
 /// A descriptor that the keeper opens and the server keeps. It travels beside the catalog's text.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -22,17 +24,17 @@ impl Held {
     }
 
     pub fn replace(&self, fd: Option<OwnedFd>) -> Option<OwnedFd> {
-        std::mem::replace(&mut self.fd.lock().unwrap_or_else(PoisonError::into_inner), fd)
+        std::mem::replace(&mut lock(&self.fd), fd)
     }
 
     /// A path that leads to it in this process, whatever the permissions of the folders above.
     pub fn path(&self) -> Option<PathBuf> {
-        let fd = self.fd.lock().unwrap_or_else(PoisonError::into_inner);
+        let fd = lock(&self.fd);
         Some(format!("/proc/self/fd/{}", fd.as_ref()?.as_raw_fd()).into())
     }
 
     pub fn duplicate(&self) -> Option<OwnedFd> {
-        self.fd.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.try_clone().ok()
+        lock(&self.fd).as_ref()?.try_clone().ok()
     }
 }
 
@@ -51,7 +53,7 @@ impl HostProgram {
 
     /// Changes when the program is upgraded.
     pub fn identity(&self) -> Option<impl Debug + use<>> {
-        let folder = self.folder.fd.lock().unwrap_or_else(PoisonError::into_inner);
+        let folder = lock(&self.folder.fd);
         let file = fstatat(folder.as_ref()?, self.name.as_str(), AtFlags::empty()).ok()?;
         Some((file.st_ino, file.st_size, file.st_ctime, file.st_ctime_nsec))
     }

@@ -1,4 +1,5 @@
-//! All code that runs with a capability. None of it ever sees a client's code, arguments, variables or paths.
+//! The code that runs with a capability, but for a store worker's, which is in `front/images` and `archive`.
+//! None of it sees a client's code, arguments or variables. docs/security.md says what each process does see.
 //!
 //! [`boot`] runs as whoever started the daemon. It makes the cgroups, forks the keeper, and drops its own privilege.
 //! The [`keeper`] stays root: it assembles the read-only roots, starts the spawners, does both again at a reload, and
@@ -11,6 +12,7 @@ pub mod boot;
 mod cgroups;
 mod keeper;
 mod lockdown;
+mod public_files;
 mod setting;
 mod spawner;
 mod stage;

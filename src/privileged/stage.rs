@@ -12,10 +12,10 @@ use nix::unistd::{chdir, pivot_root};
 
 use crate::config::roots::Root;
 use crate::ipc::layout::PLACES;
+use crate::sys::mounts::NONE;
 
 /// Covered in the keeper's own mount namespace. Every host has it, and nothing is ever mounted from it.
 pub const STAGE: &str = "/dev/pts";
-const NONE: Option<&str> = None;
 
 pub fn staged(index: usize) -> PathBuf {
     Path::new(STAGE).join(index.to_string())

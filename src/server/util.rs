@@ -3,8 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use sha2::{Digest, Sha256};
-
+use crate::hash;
 use crate::protocol::{ErrorCode, ErrorReply};
 pub use crate::sys::lock::lock;
 
@@ -28,9 +27,7 @@ pub fn stopping() -> ErrorReply {
 
 /// A name that nobody can guess.
 pub fn random_id() -> Result<String, ErrorReply> {
-    let mut secret = [0; 16];
-    getrandom::fill(&mut secret).map_err(cannot("make an id"))?;
-    Ok(format!("{:032x}", u128::from_be_bytes(secret)))
+    Ok(hash::random().map_err(cannot("make an id"))?[..32].into())
 }
 
 /// Since 1970. It goes on evenly when the host's clock is set.
@@ -42,7 +39,7 @@ pub fn now_ms() -> u64 {
 
 /// So many hexadecimal digits of a text's hash.
 pub fn digest(text: &str, digits: usize) -> String {
-    Sha256::digest(text).iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect()
+    hash::hash(text)[..digits].into()
 }
 
 pub fn forever<T>(value: T) -> &'static T {

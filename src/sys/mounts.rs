@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, mkdirat, mknodat, openat2};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
+/// For an argument of `mount` that is left out.
+pub const NONE: Option<&str> = None;
+
 /// A detached copy of the mount at `path`.
 pub fn copy_mount(path: &Path, with_those_beneath: bool) -> io::Result<OwnedFd> {
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;

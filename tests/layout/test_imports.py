@@ -9,7 +9,12 @@ from rust_imports import NOT_CODE, Crate
 
 SRC = REPO / "src"
 # A folder imports only from those before it.
-ORDER = "protocol client sys text archive host ipc config privileged init languages object grading server front".split()
+ORDER = "protocol client sys text hash archive host ipc config privileged".split()
+ORDER += "init languages object grading server front".split()
+INNER_ORDERS = {
+    "privileged": "cgroups lockdown spawner system keeper boot".split(),
+    "server": "clients supply egress engine ops transport".split(),
+}
 MOST_PRIVILEGED_LINES = 4500
 
 
@@ -25,7 +30,9 @@ def folder(file):
 def may_import(file, other):
     ours, theirs = folder(file), folder(other)
     if ours in ("lib", theirs):
-        return True
+        order, inner = INNER_ORDERS.get(ours, []), [path.split("/")[1:2] for path in (file, other)]
+        places = [order.index(name) for part in inner for name in part if name in order]
+        return len(places) < 2 or places[0] >= places[1]
     if file.startswith("privileged/boot/") and theirs in ("init", "languages"):
         return True
     if ours in ("server", "init") and theirs == "privileged":

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nscell
 import pytest
 from harness import PATIENCE, Daemon, wait_until
+from nscell._request import RunOptions
 from programs import PLOT, PNG, SLEEP
 
 
@@ -253,3 +255,10 @@ def test_a_summary_keeps_both_ends_the_error_and_the_reason():
     text = nscell.run("print('A' + 'x' * 9000 + 'Z'); raise SystemExit('why')").summary(100)
     assert text.startswith("Axx") and "xxZ\n[stderr]\nwhy\n[error] " in text
     assert "[... 8907 characters cut ...]" in text
+
+
+def test_every_field_of_a_request_has_a_type(daemon):
+    known = set(re.findall(r"`(\w+)`", daemon.error(nonsense=1)["message"].partition("expected one of")[2]))
+    # These are arguments or methods of their own.
+    known -= {"code", "language", "session", "interpreter", "stream", "stdin_open"}
+    assert known == set(RunOptions.__annotations__) - {"timeout"}

@@ -14,7 +14,7 @@ use nix::fcntl::{OFlag, open};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::stat::Mode;
 use nix::unistd::{Gid, Uid, User, chroot, setgroups, setresgid, setresuid, setsid};
 
@@ -22,7 +22,7 @@ use super::store::delete;
 use crate::host::OWNER;
 use crate::ipc::memory_file::{memory_file, read_file};
 use crate::languages::command::PATH;
-use crate::sys;
+use crate::sys::{self, mounts::NONE};
 
 /// The first that exists runs the installers for root. The package adds the first.
 const INSTALLERS: [&str; 2] = ["nscell-install", "nobody"];
@@ -32,7 +32,6 @@ const PASSED_ON_ENDINGS: [&str; 4] = ["_PROXY", "_CA_BUNDLE", "TERM", "NO_COLOR"
 /// What would send an installer's work to another place.
 const NEVER_PASSED_ON: [&str; 4] = ["CONDA_PREFIX", "VIRTUAL_ENV", "UV_SYSTEM_PYTHON", "UV_PYTHON"];
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
-const NONE: Option<&str> = None;
 
 pub struct Workshop {
     pub files: PathBuf,
@@ -53,8 +52,7 @@ pub struct Stopped(Signal);
 impl Workshop {
     /// The process must have one thread. From here on a signal to stop ends the current step, with an error.
     pub fn new(files: &Path) -> Result<Self> {
-        awaited().thread_block()?;
-        sys::process::reset_signal_action(libc::SIGCHLD);
+        crate::front::child::hold_signals()?;
         let find = || {
             INSTALLERS.iter().find_map(|name| User::from_name(name).ok()?).filter(|user| !user.uid.is_root())
         };
@@ -163,16 +161,7 @@ impl Workshop {
             127
         });
         let child = child.context("cannot start a process in namespaces of its own")?;
-        let mut stopped = None;
-        let status = loop {
-            match awaited().wait()? {
-                Signal::SIGCHLD => {}
-                signal => stopped = kill(child, Signal::SIGKILL).ok().map(|()| signal),
-            }
-            if let Some((_, status)) = sys::process::reap(false).filter(|(pid, _)| *pid == child) {
-                break status;
-            }
-        };
+        let (status, stopped) = crate::front::child::wait(child)?;
         let _ = killpg(child, Signal::SIGKILL);
         if let Some(signal) = stopped {
             bail!(Stopped(signal));
@@ -250,10 +239,6 @@ pub fn optional<T>(outcome: Result<T>) -> Result<Result<T>> {
         Err(error) if error.is::<Stopped>() => Err(error),
         other => Ok(other),
     }
-}
-
-fn awaited() -> SigSet {
-    [Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter().collect()
 }
 
 fn bind(source: &Path, target: &Path) -> nix::Result<()> {

@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use super::problems::Problems;
 use crate::client::{Error, ReconnectingClient};
 use crate::protocol::{ErrorReply, Grade, GradeOptions, GradeRequest, Sample};
+use crate::sys::lock::lock;
 
 pub const BATCH_SAMPLES: usize = 32;
 /// How long a batch waits for more samples.
@@ -31,7 +32,7 @@ impl Batches {
 
     /// The tasks whose own solutions ran into a limit.
     pub fn too_tight(&self) -> Vec<String> {
-        let tasks = self.too_tight.lock().expect("nothing panics under it");
+        let tasks = lock(&self.too_tight);
         tasks.iter().map(|task| self.problems.tasks[*task].id.clone()).collect()
     }
 
@@ -39,7 +40,7 @@ impl Batches {
     pub async fn grade(self: &Arc<Self>, task: usize, sample: Sample) -> Result<Grade, Error> {
         let (sender, grade) = oneshot::channel();
         let count = {
-            let mut open = self.open.lock().expect("nothing panics under it");
+            let mut open = lock(&self.open);
             let batch = open.entry(task).or_default();
             batch.push((sample, sender));
             batch.len()
@@ -58,7 +59,7 @@ impl Batches {
     }
 
     fn close(&self, task: usize) -> Vec<Waiting> {
-        self.open.lock().expect("nothing panics under it").remove(&task).unwrap_or_default()
+        lock(&self.open).remove(&task).unwrap_or_default()
     }
 
     async fn send(self: Arc<Self>, task: usize, batch: Vec<Waiting>) {
@@ -79,10 +80,7 @@ impl Batches {
         };
         let grades = match graded.await {
             Ok(graded) => {
-                self.too_tight
-                    .lock()
-                    .expect("nothing panics under it")
-                    .extend(graded.is_too_tight.then_some(task));
+                lock(&self.too_tight).extend(graded.is_too_tight.then_some(task));
                 graded.grades.into_iter().map(Ok).collect()
             }
             Err(Error::Reply(error)) => vec![Ok(Grade::not_judged(&error)); senders.len()],

@@ -87,9 +87,9 @@ impl Grader {
         ]);
         let joins_last = !position.is_multiple_of(BATCH_SAMPLES);
         // A row is sent once for a batch. However large they are, there is one for each of the daemon's slots.
-        let row_bytes = if joins_last { 0 } else { task.bytes.min(RUNNING_BYTES / self.slots) };
+        let request_bytes = task.bytes.min(RUNNING_BYTES / self.slots);
         let place = entry.place;
-        let bytes = entry.fields.text().len() + row_bytes;
+        let bytes = entry.fields.text().len();
         let shared = Arc::new((self, entry));
         let for_work = shared.clone();
         let work = async move {
@@ -106,6 +106,7 @@ impl Grader {
             other_key: Some(Box::new(other_key)),
             bytes,
             joins_last,
+            request_bytes,
             work: Box::pin(work),
         }
     }

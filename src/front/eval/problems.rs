@@ -17,6 +17,7 @@ use crate::grading::problem::{Layout, Problem, Reference, Rule, Tests};
 use crate::grading::row::{self, text};
 use crate::languages::scan::pattern;
 use crate::object::Object;
+use crate::sys::lock::lock;
 
 /// One problem with its tests. LiveCodeBench has some of over 100 MB.
 pub const MOST_RECORD_BYTES: usize = 1 << 30;
@@ -224,7 +225,7 @@ impl Problems {
     }
 
     pub fn load(&self, index: usize) -> Result<Arc<Problem>, String> {
-        let (cache, bytes) = &mut *self.loaded.lock().expect("nothing panics under it");
+        let (cache, bytes) = &mut *lock(&self.loaded);
         if let Some(problem) = cache.get(&index) {
             return Ok(problem.clone());
         }

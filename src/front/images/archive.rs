@@ -10,13 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::hash::hash;
 use super::oci::{self, Described, Descriptor, Document, read_document};
 use crate::archive::bounded::Bounded;
 use crate::archive::decompress::{Compression, decompress};
 use crate::archive::files::tidy;
 use crate::config::image::or_default;
 use crate::config::reference::Reference;
+use crate::hash::hash;
 
 const TRANSPORTS: [&str; 4] = ["oci-archive", "docker-archive", "oci", "dir"];
 const ENDINGS: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];

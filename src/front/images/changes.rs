@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use nix::sys::stat::{Mode, SFlag, mknod};
 
-use super::hash::random;
 use super::layers::{
     About, Draft, Layers, MAX_UNSHARED_BYTES, METACOPY, REDIRECT, SNAPSHOT_CONTENTS, content_path, stub_marks,
 };
 use crate::archive::files::{Attributes, is_files_own, walk};
+use crate::hash::random;
 use crate::sys::disks::copy_sparse;
 use crate::sys::overlay::opaque_mark;
 

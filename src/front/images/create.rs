@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::Signal;
 
 use super::layers::Layers;
 use super::usage::{Prune, prune, sweep};
@@ -42,10 +42,7 @@ pub fn create(
 
 /// The child has a mount namespace of its own. A signal to stop kills it.
 fn in_child(work: impl FnOnce() -> Result<Image>) -> Result<Image> {
-    let awaited: SigSet =
-        [Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter().collect();
-    awaited.thread_block()?;
-    sys::process::reset_signal_action(libc::SIGCHLD);
+    crate::front::child::hold_signals()?;
     let mut outcome = memory_file()?;
     let child = sys::process::fork(CloneFlags::CLONE_NEWNS, None, || {
         let made = prctl::set_pdeathsig(Signal::SIGKILL)
@@ -58,16 +55,7 @@ fn in_child(work: impl FnOnce() -> Result<Image>) -> Result<Image> {
         outcome.write_all(&text).is_err().into()
     });
     let child = child.context("cannot start a process in a mount namespace of its own")?;
-    let mut stopped = None;
-    let status = loop {
-        match awaited.wait()? {
-            Signal::SIGCHLD => {}
-            signal => stopped = kill(child, Signal::SIGKILL).ok().map(|()| signal),
-        }
-        if let Some((_, status)) = sys::process::reap(false).filter(|(pid, _)| *pid == child) {
-            break status;
-        }
-    };
+    let (status, stopped) = crate::front::child::wait(child)?;
     if let Some(signal) = stopped {
         bail!("stopped by {signal}");
     }

@@ -8,11 +8,11 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tar::{Builder, EntryType, Header};
 
-use super::hash::{Hashing, hash};
 use super::layers::Layers;
 use super::oci::architecture;
 use crate::archive::pack::{BLOCK_BYTES, header, pack};
 use crate::config::storage::LayerId;
+use crate::hash::{Hashing, hash};
 use crate::ipc::store::Exported;
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";

@@ -10,7 +10,6 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use super::archive::{self, Archive, Wanted};
 use super::credentials;
-use super::hash::Hashing;
 use super::layers::{Layers, id_after};
 use super::oci::{Described, Descriptor};
 use super::registry::Registry;
@@ -19,6 +18,7 @@ use crate::archive::decompress::decompress;
 use crate::archive::extract::Target;
 use crate::config::reference::Reference;
 use crate::config::storage::{Image, LayerId, MAX_LAYERS};
+use crate::hash::Hashing;
 
 const DOWNLOADS_AT_ONCE: usize = 3;
 

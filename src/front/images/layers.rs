@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::hash::{Hashing, hash, random};
 use super::isolation::{inside, subordinate_ids};
 use crate::archive::extract::{Allowance, Extraction};
 use crate::archive::files::{Attributes, fill, is_files_own, walk};
 use crate::config::environment::Record;
 use crate::config::storage::{LayerId, MAX_LAYERS, Storage, this_boot};
+use crate::hash::{Hashing, hash, random};
 use crate::sys::locked_folder::LockedFolder;
 use crate::sys::overlay::{Overlay, is_host_root};
 

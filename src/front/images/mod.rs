@@ -7,7 +7,6 @@ mod create;
 pub mod credentials;
 pub mod dockerfile;
 mod export;
-pub mod hash;
 mod http;
 mod import;
 mod isolation;

@@ -6,10 +6,10 @@ use std::io::Read;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::hash::hash;
 use crate::config::image::{ImageConfig, or_default};
 use crate::config::reference::digest_hex;
 use crate::config::storage::Image;
+use crate::hash::hash;
 
 const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
 const MAX_NESTED_INDEXES: usize = 4;

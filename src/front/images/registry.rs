@@ -10,10 +10,10 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::StatusCode;
 
-use super::hash::Hashing;
 use super::http::{self, Response, is_on_loopback, success};
 use super::oci::{self, Described, Descriptor, Part, read_document, verified};
 use crate::config::reference::{DEFAULT_REGISTRY, Reference};
+use crate::hash::Hashing;
 use crate::sys::lock::lock;
 
 /// Where the default registry's API is.

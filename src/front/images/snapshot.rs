@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::changes::{Copier, Earlier};
-use super::hash::random;
 use super::layers::{About, Draft, Layers, REDIRECT, SNAPSHOT_CONTENTS, SNAPSHOT_LAYERS, id_after};
 use crate::archive::files::walk;
 use crate::config::storage::{LayerId, MAX_LAYERS};
+use crate::hash::random;
 use crate::host::system::HOST_FOLDERS;
 use crate::ipc::store::{Added, Save};
 use crate::sys::overlay::opaque_mark;

@@ -38,7 +38,15 @@ pub fn pending_result(
             Err(error) => Err(error),
         }
     };
-    PendingResult { place, key, other_key: None, bytes, joins_last: false, work: Box::pin(work) }
+    PendingResult {
+        place,
+        key,
+        other_key: None,
+        bytes,
+        joins_last: false,
+        request_bytes: 0,
+        work: Box::pin(work),
+    }
 }
 
 /// A batch's replies by status or error code.

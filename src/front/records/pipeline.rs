@@ -31,8 +31,10 @@ pub struct PendingResult {
     /// Asked about an earlier result whose key is not `key`, and so may have an older format.
     pub other_key: Option<KeyCheck>,
     pub bytes: usize,
-    /// Whether it goes to the daemon in one request with the record before it.
+    /// Whether it goes to the daemon in one request with the record before it, if that runs too.
     pub joins_last: bool,
+    /// What a request takes beside its records.
+    pub request_bytes: usize,
     /// An error stops everything: it means that there is no daemon to go on with.
     pub work: BoxFuture<'static, Result<Object, Error>>,
 }
@@ -63,7 +65,7 @@ pub trait Tally {
 pub struct Pipeline {
     pub results: Results,
     pub total: Option<u64>,
-    /// How many runs the daemon computes at once.
+    /// How many requests keep the daemon busy.
     pub slots: u64,
     /// A result from one environment does not stand for another's.
     pub environment: Option<String>,
@@ -164,7 +166,8 @@ impl Pipeline {
                     bar.reset_eta();
                     (taken - 1, result)
                 }
-                Some(Ok(Step::Run(PendingResult { key, bytes, work, .. }))) => {
+                Some(Ok(Step::Run(PendingResult { key, bytes, request_bytes, work, .. }))) => {
+                    let bytes = if joins_last { bytes } else { bytes + request_bytes };
                     let index = taken;
                     taken += 1;
                     running_bytes += bytes;
@@ -226,8 +229,11 @@ fn plan(
         anyhow::Ok(next)
     };
     let refusal = format!("cannot resume {name}, which belongs to another input or other settings");
+    let mut request_is_open = false;
     for pending in to_do {
-        let pending = pending?;
+        let mut pending = pending?;
+        pending.joins_last &= request_is_open;
+        request_is_open = pending.joins_last;
         let fate = |old: &Earlier| match &pending.other_key {
             _ if old.key == pending.key => Fate::Stands,
             Some(check) => check(old),
@@ -240,6 +246,7 @@ fn plan(
             Some((Fate::Stands, old)) if is_final(&old.object) => Step::Keep(old.object),
             _ => Step::Run(pending),
         };
+        request_is_open |= matches!(step, Step::Run(_));
         if !send(step) {
             return Ok(());
         }
@@ -293,4 +300,35 @@ pub fn table(counts: &BTreeMap<String, u64>) -> String {
         format!("  {name:<21}{count:>8}{:>8.1}%\n", 100.0 * *count as f64 / total as f64)
     };
     rows.into_iter().map(row).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::front::records::reader::Records;
+
+    #[test]
+    fn a_record_cannot_join_a_request_that_was_never_opened() {
+        let records = Records::new(&b"{}\n{}\n{}\n{}"[..]).unwrap();
+        let to_do = records.zip([true, true, false, true]).map(|(record, joins_last)| {
+            let work = Box::pin(std::future::pending());
+            let place = record?.place;
+            Ok(PendingResult {
+                place,
+                key: String::new(),
+                other_key: None,
+                bytes: 0,
+                joins_last,
+                request_bytes: 0,
+                work,
+            })
+        });
+        let joins = std::cell::RefCell::new(Vec::new());
+        let send = |step| {
+            joins.borrow_mut().push(matches!(step, Step::Run(PendingResult { joins_last: true, .. })));
+            true
+        };
+        plan(to_do, None, "", |_| true, send).unwrap();
+        assert_eq!(joins.into_inner(), [false, true, false, true]);
+    }
 }

@@ -92,14 +92,17 @@ fn statements(code: &str) -> String {
     pattern!(r"[ \t]+\.[ \t]*|\.[ \t]+").replace_all(&code, ".").into()
 }
 
-/// The modules that `code` imports by absolute name, wherever the statement stands.
-pub fn declared(code: &str) -> BTreeSet<String> {
+/// The modules that `code` imports by absolute name, wherever the statement stands: the first `most` in the alphabet.
+pub fn declared(code: &str, most: usize) -> BTreeSet<String> {
     let mut declared = BTreeSet::new();
     let mut last = "";
     for Import { module, .. } in each(&statements(code)) {
         // One statement can take many names from a module with a long name.
         if !std::ptr::eq(last, module) {
             declared.insert(module.into());
+        }
+        if declared.len() > most {
+            declared.pop_last();
         }
         last = module;
     }
@@ -177,7 +180,7 @@ mod tests {
         let code = "import a, b.c as d  # import no\r\nif x: import e; from f.g import (h,\n i as j)\n\
                     '''\nimport no\n'''\nprint(\"import no\", 'it\\'s import no')\nfrom . import no\nfrom .no import no\n\
                     def k():\n    yield from no\n    import l, \\\n m\nfrom n import *\nimportant = 1";
-        assert_eq!(Vec::from_iter(declared(code)), ["a", "b.c", "e", "f.g", "l", "m", "n"]);
+        assert_eq!(Vec::from_iter(declared(code, 9)), ["a", "b.c", "e", "f.g", "l", "m", "n"]);
     }
 
     #[test]
@@ -193,6 +196,7 @@ mod tests {
         }
         assert_eq!(offence(&format!("import {long}")), Some(long));
         assert_eq!(offence("import os, path\nfrom . import os\nfrom .os import path"), None);
-        assert_eq!(Vec::from_iter(declared(&late)), ["math", "os.path"]);
+        assert_eq!(Vec::from_iter(declared(&late, 2)), ["math", "os.path"]);
+        assert_eq!(Vec::from_iter(declared("import c, a, b", 2)), ["a", "b"]);
     }
 }

@@ -23,7 +23,7 @@ use crate::privileged::setting::{Loaded, Recipe, Setting};
 use crate::privileged::uids::UidBlock;
 use crate::sys;
 
-/// One spawner builds about 650 jails a second, which keeps this many cores busy with the shortest runs.
+/// One spawner can keep this many cores busy with the shortest runs.
 const CORES_PER_SPAWNER: usize = 3;
 
 const ZYGOTE_FILES: [(&str, &str); 2] = [

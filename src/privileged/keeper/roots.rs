@@ -12,14 +12,15 @@ use nix::unistd::chown;
 
 use crate::config::roots::{NOT_FROM_IMAGE, Root};
 use crate::host::{CORES, VISIBLE_CORES};
-use crate::ipc::layout::{ALIASES, PLACES, PREPARED, SUPPORT};
+use crate::ipc::layout::{ALIASES, PLACES, PREPARED, SUPPORT, under};
 use crate::ipc::machine;
 use crate::privileged::lockdown::scratch::{make_mount_point, parked};
+use crate::privileged::public_files::{copy_matching, copy_public};
 use crate::privileged::setting::Setting;
 use crate::privileged::stage::{STAGE, late_mounts, staged};
 use crate::sys::misc::restrict_mounts;
+use crate::sys::mounts::NONE;
 
-const NONE: Option<&str> = None;
 const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
 
 const FROM_HOST: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
@@ -31,11 +32,6 @@ const HOST_ETC: &str = "alternatives ca-certificates/extracted crypto-policies f
     maven/toolchains.xml mime.types mono os-release papersize php.d php.ini php/*/cli php/*/mods-available \
     pki/ca-trust/extracted pki/java pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols pypy3* python3* R \
     racket services ssl/cert.pem ssl/certs ssl/openssl.cnf X11/rgb.txt";
-
-/// `path` of the jail, under `root`.
-pub fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
-    root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
-}
 
 /// In the keeper: builds every root on the stage. Returns the writable side of the `prepared` folder.
 pub fn assemble(setting: &Setting) -> Result<OwnedFd> {
@@ -176,37 +172,4 @@ fn fill_etc(etc: &Path, root: &Root) -> std::io::Result<()> {
         Some(image) => copy_public(&image.join("etc"), etc),
         None => HOST_ETC.split(' ').try_for_each(|pattern| copy_matching("/etc".as_ref(), etc, pattern)),
     }
-}
-
-/// Copies what `pattern` names in the folder `source`.
-pub fn copy_matching(source: &Path, target: &Path, pattern: &str) -> std::io::Result<()> {
-    let (first, rest) = pattern.split_once('/').unwrap_or((pattern, ""));
-    for entry in fs::read_dir(source).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if first.strip_suffix('*').map_or(name == first, |prefix| name.starts_with(prefix)) {
-            fs::create_dir_all(target)?;
-            match rest {
-                "" => copy_public(&entry.path(), &target.join(name))?,
-                _ => copy_matching(&entry.path(), &target.join(name), rest)?,
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Copies the links, and the files and folders that everybody may read. A copy costs a jail nothing; a mount would.
-pub fn copy_public(source: &Path, target: &Path) -> std::io::Result<()> {
-    let Ok(metadata) = fs::symlink_metadata(source) else { return Ok(()) };
-    let public = metadata.permissions().mode() & 0o004 != 0;
-    if metadata.is_symlink() {
-        symlink(fs::read_link(source)?, target)?;
-    } else if public && metadata.is_file() {
-        fs::copy(source, target)?;
-    } else if public && metadata.is_dir() {
-        fs::create_dir_all(target)?;
-        for entry in fs::read_dir(source)?.flatten() {
-            copy_public(&entry.path(), &target.join(entry.file_name()))?;
-        }
-    }
-    Ok(())
 }

@@ -10,10 +10,9 @@ use nix::sys::stat::{Mode, mkdirat};
 use crate::ipc::failure::{Failure, Step};
 use crate::ipc::layout::{LIMITS, PLACES, SUPPORT};
 use crate::ipc::machine::Size;
-use crate::sys;
+use crate::sys::{self, mounts::NONE};
 
 const SAFE: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
-const NONE: Option<&str> = None;
 
 pub struct Scratch<'a> {
     pub disk_mb: u64,

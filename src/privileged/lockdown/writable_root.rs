@@ -13,9 +13,8 @@ use nix::unistd::{fchdir, getpid};
 
 use super::scratch::make_mount_point;
 use crate::ipc::layout::{OWN_FOLDERS, USER_ACCOUNT, WRITABLE_ROOT};
-use crate::sys;
+use crate::sys::{self, mounts::NONE};
 
-const NONE: Option<&str> = None;
 const OPENED: [&str; 3] = ["home", "mnt", "var"];
 /// An image's `/var` is one mount. These folders of it are made again, with their entries mounted in them.
 const OPENED_OF_IMAGE: [&str; 3] = ["var", "var/lib", "var/tmp"];

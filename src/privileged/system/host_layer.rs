@@ -11,8 +11,8 @@ use super::disk::Disks;
 use crate::config::roots::SHARED_ROOT;
 use crate::host::system::{EMPTY_FOLDERS, HOST_FOLDERS, SYSTEM_ETC, host_folders, made_up_files};
 use crate::ipc::failure::{Failure, Step};
-use crate::ipc::layout::BUILD;
-use crate::privileged::keeper::roots::{copy_matching, copy_public, under};
+use crate::ipc::layout::{BUILD, under};
+use crate::privileged::public_files::{copy_matching, copy_public};
 use crate::privileged::stage::{STAGE, staged};
 use crate::sys::mounts::attach;
 

@@ -21,14 +21,13 @@ use crate::ipc::handover::{InitMain, LockedJail};
 use crate::ipc::init::FromInit;
 use crate::ipc::layout::{MTU, OWN_ADDRESS, ROOT_CAPABILITIES};
 use crate::privileged::lockdown::filter::Filters;
-use crate::privileged::lockdown::setup::set_resource_limits;
+use crate::privileged::lockdown::setup::{LATER_NAMESPACES, set_resource_limits};
 use crate::sys;
 
 /// Init keeps one more, which it never uses. No process may look into one that has more than itself, and that protects
 /// init's children, which share its memory, between taking a user's uid and executing their program.
 const INITS_OWN: Capability = Capability::CAP_LEASE;
-const LAST_NAMESPACES: CloneFlags =
-    CloneFlags::CLONE_NEWIPC.union(CloneFlags::CLONE_NEWUTS).union(CloneFlags::CLONE_NEWCGROUP);
+const LAST_NAMESPACES: CloneFlags = LATER_NAMESPACES.difference(CloneFlags::CLONE_NEWNET);
 
 pub struct Blueprint<'a> {
     pub server: &'a Channel,

@@ -21,18 +21,17 @@ use crate::config::roots::Root;
 use crate::config::storage::Storage;
 use crate::host::system::host_folders;
 use crate::ipc::failure::{Failure, Step};
+use crate::ipc::layout::under;
 use crate::ipc::layout::{LIMITS, NAME_SERVER, SUPPORT, WORKSPACE};
 use crate::ipc::machine::Size;
 use crate::ipc::spawner::{HOST_MOUNT_STEP, SystemSpec};
-use crate::privileged::keeper::roots::under;
 use crate::privileged::lockdown::scratch::{make_mount_point, parked};
 use crate::privileged::stage::{STAGE, late_mounts, staged};
 use crate::protocol::Mount;
 use crate::sys::disks::map_owners;
 use crate::sys::misc::restrict_mounts;
-use crate::sys::mounts::{attach, attach_making, copy_beneath, copy_mount};
+use crate::sys::mounts::{NONE, attach, attach_making, copy_beneath, copy_mount};
 
-const NONE: Option<&str> = None;
 const SAFE: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 /// What a system session shares with plain jails, read-only: a few devices, made-up files, and the runtimes' support.
 const SHARED_FOLDERS: [&str; 3] = ["/dev", "/sys", SUPPORT];

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use super::backlog::Backlog;
 use crate::config;
 use crate::protocol::{ErrorCode, ErrorReply, MAX_REQUEST_BYTES};
+use crate::sys::lock::lock;
 
 /// How far ahead of its replies one connection is read.
 const CONNECTION_REQUESTS: usize = 1024;
@@ -118,7 +119,7 @@ impl Intake {
 
     /// The tenant's reserve, and whether another tenant has requests too.
     fn reserve_of(&self, tenant: &Arc<str>) -> (Arc<BufferShare>, bool) {
-        let mut reserves = self.reserves.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reserves = lock(&self.reserves);
         reserves.retain(|_, reserve| reserve.strong_count() > 0);
         let reserve = reserves.get(tenant).and_then(Weak::upgrade).unwrap_or_else(|| {
             let reserve = Arc::new(BufferShare::new(RESERVE_REQUESTS, RESERVE_BYTES));

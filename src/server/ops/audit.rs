@@ -67,7 +67,7 @@ pub async fn audit(
     effects.sort_by_key(|effect| (effect != "io", effect.starts_with("net"), effect.clone()));
     effects.dedup();
     let grantable = |effect: &&String| Budget::parse(std::slice::from_ref(effect)).is_ok();
-    let declared = |code: &str| heavy(code.len() * SCAN_COST, || imports::declared(code));
+    let declared = |code: &str| heavy(code.len() * SCAN_COST, || imports::declared(code, MAX_IMPORTS));
     let describe = |attempt: &Attempt| AuditAttempt { effect: attempt.effect(), action: attempt.describe() };
     tracing::info!(uid = caller.peer.uid, pid = caller.peer.pid, status = %run.status, tenant = %caller.tenant.name, "audit");
     Ok(Audit {
@@ -77,7 +77,7 @@ pub async fn audit(
         allow: effects.iter().filter(grantable).cloned().collect(),
         effects,
         attempts: attempts.iter().map(describe).collect(),
-        imports: plan.python_code().map(|code| declared(code).into_iter().take(MAX_IMPORTS).collect()),
+        imports: plan.python_code().map(|code| declared(code).into_iter().collect()),
         sabline,
         run,
     })

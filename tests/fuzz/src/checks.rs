@@ -72,7 +72,7 @@ pub fn config(data: &[u8]) {
 pub fn source(data: &[u8]) {
     let code = String::from_utf8_lossy(data);
     let files = BTreeMap::from([("part.c".to_owned(), data.into())]);
-    assert!(imports::declared(&code).iter().all(|module| !module.is_empty()));
+    assert!(imports::declared(&code, 1000).iter().all(|module| !module.is_empty()));
     for kind in [Kind::Python, Kind::Javascript, Kind::C, Kind::Java] {
         let definition =
             Definition { source: "main.c".into(), preload: vec!["numpy".into()], ..Definition::default() };

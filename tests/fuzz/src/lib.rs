@@ -26,6 +26,11 @@ mod host {
     pub use owner::*;
 }
 
+#[path = "../../../src/sys"]
+mod sys {
+    pub mod lock;
+}
+
 #[path = "../../../src/ipc"]
 mod ipc {
     pub mod failure;

@@ -63,6 +63,7 @@ class RunOptions(TypedDict, total=False):
     limits: Limits | None
     allow: Sequence[str] | None
     open_network: bool | None
+    imports: Mapping[str, Sequence[str]] | None
     allow_empty: bool | None
     code_bytes: bytes | None
     argv: Sequence[str] | None

@@ -28,7 +28,7 @@ use crate::client::Client;
 use crate::config::reference::Reference;
 use crate::front::images::credentials::{Login, Logins};
 use crate::front::images::dockerfile::{self, InSnapshots, Project, Sessions};
-use crate::front::images::hash::random;
+use crate::hash::random;
 use crate::protocol::SnapshotOptions;
 
 const MOST_IN_CONTEXT: Allowance = Allowance { bytes: 16 << 30, entries: 2_000_000 };

@@ -22,7 +22,7 @@ use crate::client::{Client, Session};
 use crate::config::image::{ImageConfig, or_default};
 use crate::config::network::Host;
 use crate::front::clock::now_ms;
-use crate::front::images::hash::random;
+use crate::hash::random;
 use crate::protocol::{PutAway, SessionOptions, Unpack};
 use crate::sys::lock::lock;
 

@@ -16,7 +16,7 @@ use super::query::{self, Query, read_json, status};
 use super::record::words;
 use crate::client::{Error, Process};
 use crate::config::image::{ImageConfig, or_default};
-use crate::front::images::hash::random;
+use crate::hash::random;
 use crate::protocol::{ErrorCode, ProcessOptions, Stream, TerminalSize};
 use crate::sys::lock::lock;
 

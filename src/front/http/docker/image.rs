@@ -11,8 +11,8 @@ use crate::config::image::ImageConfig;
 use crate::config::reference::{DEFAULT_REGISTRY, Reference, digest_hex};
 use crate::front::clock::timestamp;
 use crate::front::images::dockerfile::CACHE_NOTE;
-use crate::front::images::hash::hash;
 use crate::front::images::oci::architecture;
+use crate::hash::hash;
 use crate::protocol::SnapshotInfo;
 
 #[derive(Clone)]

@@ -8,7 +8,7 @@ use super::account::Account;
 use super::error::{DockerError, Reply};
 use super::query::{self, Query, created, read_json, status};
 use super::record::Network;
-use crate::front::images::hash::hash;
+use crate::hash::hash;
 use crate::sys::lock::lock;
 
 const BUILT_IN: [&str; 2] = ["bridge", "none"];

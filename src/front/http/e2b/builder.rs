@@ -22,7 +22,7 @@ use crate::client::{Client, Session};
 use crate::front::clock::now_ms;
 use crate::front::http::gateway::Gateway;
 use crate::front::images::dockerfile::expand_text;
-use crate::front::images::hash::random;
+use crate::hash::random;
 use crate::protocol::{ErrorReply, SessionOptions};
 use crate::sys::lock::lock;
 

@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::error::E2bError;
-use super::sandbox::{Idempotency, Record, hex_digest};
+use super::sandbox::{Idempotency, Record};
 use crate::client::{Client, Error, Session};
 use crate::front::http::gateway::Gateway;
 use crate::protocol::{ErrorCode, SessionInfo, SessionOptions};
@@ -43,7 +43,7 @@ impl Idempotency {
         let wrong = || {
             E2bError::invalid(format_args!("Idempotency-Key must be 1 to {MAX_KEY_BYTES} ASCII characters"))
         };
-        let request_digest = hex_digest(&serde_json::json!(request).to_string());
+        let request_digest = crate::hash::hash(serde_json::json!(request).to_string());
         Ok(Some(Self { key: key.ok_or_else(wrong)?.into(), request_digest }))
     }
 

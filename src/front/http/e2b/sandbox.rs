@@ -9,13 +9,13 @@ use axum::http::Uri;
 use chrono::{DateTime, SecondsFormat};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::error::E2bError;
 use crate::client::Client;
 use crate::front::http::body;
 use crate::front::http::gateway::Gateway;
+use crate::hash::{hash, random};
 use crate::protocol::{ErrorReply, SessionInfo};
 
 pub const HOME: &str = "/home/user";
@@ -115,19 +115,13 @@ impl Record {
 
     /// Opens its ports, and says nothing of the other token.
     pub fn traffic_token(&self) -> String {
-        hex_digest(&format!("traffic {}", self.token))
+        hash(format!("traffic {}", self.token))
     }
 }
 
 /// So many hexadecimal digits that nobody can guess, up to 64.
 pub fn secret(digits: usize) -> Result<String, E2bError> {
-    let mut secret = [0; 32];
-    getrandom::fill(&mut secret).map_err(ErrorReply::internal)?;
-    Ok(secret.iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect())
-}
-
-pub fn hex_digest(text: &str) -> String {
-    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+    Ok(random().map_err(ErrorReply::internal)?[..digits].into())
 }
 
 /// For as long as one request uses it.

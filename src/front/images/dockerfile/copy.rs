@@ -11,7 +11,7 @@ use super::instruction::Copy;
 use super::sessions::Sessions;
 use super::sources::{Parcel, Tree};
 use super::words::{Variables, expand, expand_text};
-use crate::front::images::hash::Hashing;
+use crate::hash::Hashing;
 use crate::protocol::Unpack;
 
 fn is_url(source: &str) -> bool {

@@ -18,7 +18,7 @@ use crate::config::image::ImageConfig;
 use crate::config::reference::Reference;
 use crate::config::storage::Image;
 use crate::front::images::credentials::Login;
-use crate::front::images::hash::hash;
+use crate::hash::hash;
 use crate::protocol::{ErrorCode, FileKind, Pack, SnapshotInfo, SnapshotOptions, Unpack};
 
 /// A snapshot with this note and no tag may be removed to make room.

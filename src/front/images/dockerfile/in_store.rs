@@ -14,12 +14,12 @@ use crate::config::environment::{RECORD, is_name};
 use crate::config::reference::Reference;
 use crate::config::storage::{IMAGE_VERSION, Image, LayerId};
 use crate::front::images::changes::Copier;
-use crate::front::images::hash::random;
 use crate::front::images::import::pull;
 use crate::front::images::isolation::inside;
 use crate::front::images::layers::{CACHE, Draft, Layers, id_after};
 use crate::front::images::records;
 use crate::front::images::usage::step_record;
+use crate::hash::random;
 use crate::ipc::spawner::CHANGES;
 use crate::sys::locked_folder::LockedFolder;
 

@@ -18,7 +18,7 @@ use crate::archive::decompress::{decompress, is_tar};
 use crate::archive::extract::{Allowance, XATTR_KEY};
 use crate::archive::files::{Attributes, is_files_own, tidy, walk};
 use crate::archive::pack::{BLOCK_BYTES, header};
-use crate::front::images::hash::{Hashing, hash};
+use crate::hash::{Hashing, hash};
 
 /// A tar stream whose paths begin at the destination.
 pub struct Parcel {

@@ -1,4 +1,4 @@
-//! SHA-256, by which layers, files and build steps are known.
+//! SHA-256, by which layers, files and build steps are known, and names that nobody can guess.
 
 use std::io::{self, Read};
 
