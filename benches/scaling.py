@@ -99,6 +99,11 @@ def main() -> None:
         cores = len(os.sched_getaffinity(0))
         # Starts every spawner's zygote.
         subject.run_all([request] * 8 * cores, 2 * cores)
+        time.sleep(1)
+        idle = idle_seconds(os.sched_getaffinity(0))
+        time.sleep(1)
+        if (others := 1 - (idle_seconds(os.sched_getaffinity(0)) - idle) / cores) > 0.1:
+            print(f"Other work takes {others:.0%} of the cores, so these figures will be too low.")
         steps: list[Step] = []
         for clients in (1 << power for power in range((4 * cores).bit_length())):
             time.sleep(0.5)
@@ -107,7 +112,8 @@ def main() -> None:
             print(f"{clients:4} clients: {step.rate:6.0f} runs a second; busy: {shares}", flush=True)
     best = max(steps, key=lambda step: step.rate)
     enough = next(step for step in steps if step.rate * GROWTH > best.rate)
-    print(f"On {cores} cores, throughput stops growing at {enough.clients} clients and {best.rate:.0f} runs a second.")
+    print(f"On {cores} cores, throughput stops growing at {enough.clients} clients.")
+    print(f"The most was {best.rate:.0f} runs a second, with {best.clients}.")
     print(ADVICE[best.limit()])
 
 

@@ -36,7 +36,7 @@ const LANGUAGES: &[Language] = &[
         "adapt.py", "display.py", "e2b_forms.py", "escapes.py", "ipython_stand_in.py", "magics.py", "tools.py",
         "commands.py", "event_loop.py", "ipython_shell.py", "plain_shell.py", "start_up.py"),
     language!("shell", "bin/": "python"; "": "interpreter.sh"),
-    language!("javascript", "": "transpile.js", "interpreter.js", "cases.js"),
+    language!("javascript", "": "blocking.js", "transpile.js", "interpreter.js", "cases.js"),
     language!("c", "": "precompile.sh", "static.sh"),
     language!("go", "": "go.sh"),
     language!("java", "": "jvm.sh", "javac.sh", "Sample.java", "Interpreter.java", "Cases.java"),

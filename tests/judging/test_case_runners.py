@@ -87,3 +87,10 @@ def test_an_exit_ends_only_its_case_and_a_loop_costs_a_jail(daemon, language, co
     assert [each[:2] for each in found] == [("ok", 0), ("error", 3), ("ok", 0), ("timeout", None), ("ok", 0)]
     jails = [each[2] for each in found]
     assert jails[0] == jails[1] == jails[2] != jails[4]
+
+
+@pytest.mark.parametrize("language", ["javascript", "typescript"])
+def test_node_prints_all_before_it_exits(daemon, language):
+    code = "console.log('x'.repeat(500000)); console.error('y'.repeat(500000)); process.exit(0)"
+    result = daemon.run(code, language)
+    assert (result["status"], result["stdout_size"], result["stderr_size"]) == ("ok", 500_001, 500_001)

@@ -243,3 +243,45 @@ def test_comparators(daemon, compare, right, wrong):
 def test_fields_that_do_not_go_together_are_named(daemon, fields, named):
     error = daemon.error(**{"language": "python", "code": "pass"} | fields)
     assert error["code"] == "invalid_request" and named in error["message"]
+
+
+DEEPEST = """import sys
+limit = int(input())
+if limit: sys.setrecursionlimit(limit)
+def down(n):
+    try: return down(n + 1)
+    except RecursionError: return n
+print(sys.getrecursionlimit(), down(0) if limit < 9999 else 0)"""
+
+
+@shared
+def test_the_recursion_limit_is_that_of_a_fresh_python(python, isolation):
+    cases = [{"stdin": str(limit)} for limit in [0, 2000, 60, 2**31 - 1, 0] * 4]
+    fresh, here = (python(DEEPEST, cases=cases, case_isolation=each)["cases"] for each in ("jail", isolation))
+    for expected, found in zip(fresh, here, strict=True):
+        (limit, depth), (our_limit, our_depth) = (map(int, case["stdout"].split()) for case in (expected, found))
+        # Python counts a call of `exec` only until it has specialised that call.
+        assert our_limit == limit and our_depth - depth in (0, 1)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import fileinput; print(next(fileinput.input()))",
+        "import asyncio as a; loop = a.get_event_loop(); print(loop.run_until_complete(a.sleep(0, 2))); loop.close()",
+        "from decimal import *; print(Decimal('2.1').quantize(1)); getcontext().rounding = ROUND_UP",
+        "import sys; print(2 if sys.get_int_max_str_digits() else 0); sys.set_int_max_str_digits(0)",
+        "import math; math.kept = getattr(math, 'kept', []) + [b'x' * (40 << 20)]; print(2)",
+    ],
+)
+def test_what_a_script_leaves_in_its_interpreter_fails_no_later_case(daemon, code):
+    fields = {"cases": lines(("2", "2")) * 4, "case_isolation": "interpreter", "limits": {"memory_mb": 72}}
+    assert statuses(daemon.run(code, **fields)) == ["ok"] * 4
+
+
+def test_only_a_new_kind_of_crash_is_tried_again(daemon):
+    count = "sys.count = getattr(sys, 'count', 0) + 1; print(sys.count)"
+    cases = lines((count, "1"), (count, "wrong"), (f"{count}; 1 / 0", ""), (f"{count}; 1 / 0", ""))
+    result = daemon.run(EXEC, cases=cases, case_isolation="interpreter")
+    assert statuses(result) == ["ok", "wrong_answer", "error", "error"]
+    assert [case["stdout"] for case in result["cases"]] == ["1\n", "2\n", "1\n", "2\n"]

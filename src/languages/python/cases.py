@@ -84,6 +84,7 @@ class Runner:
         """A fork's cost is the pages that it touches, so all that can be is done before it."""
         fds = self.receive()
         self.prepare_to_fork()
+        self.endings.finish_start_up(4 if self.function else 3)
         names = self.endings.new_module("__main__")
         if quick_exit:
             gc.freeze()
@@ -141,7 +142,6 @@ class Runner:
                     __import__(name)
         except Exception:
             pass
-        self.endings.finish_start_up()
 
     def execute(self, names: dict[str, Any]) -> int:
         """Runs the program as a script, and returns its exit code."""
@@ -159,8 +159,9 @@ class Runner:
         # The zygote's exit handlers are not the program's. Dropping them thaws its objects.
         atexit._clear()
         gc.freeze()
-        self.endings.finish_start_up()
+        self.endings.finish_start_up(4)
         recursion_limit, pid = sys.getrecursionlimit(), getpid()
+        digits = getattr(sys, "get_int_max_str_digits", int)()
         first: Any = sys.stdin, sys.stdout, sys.stderr
         like = [(stream.encoding, stream.errors, stream.write_through) for stream in first]
         while True:
@@ -171,6 +172,8 @@ class Runner:
                 code, goes_on = self.call(*fds[3:]), True
             else:
                 sys.setrecursionlimit(recursion_limit)
+                getattr(sys, "set_int_max_str_digits", int)(digits)
+                forget_settings()
                 code, goes_on = self.run_script()
             if getpid() != pid:
                 # A child that the case forked has run to the case's end.
@@ -238,6 +241,15 @@ class Runner:
             return data.dump(lambda careful: {"value": shown, "returned": data.Packer(careful).pack(value, 0)})
         except data.Unfit as unfit:
             return data.ENCODE({"value": shown, "unfit": self.endings.describe(unfit)}).encode()
+
+
+def forget_settings() -> None:
+    """What scripts commonly leave in the standard library's modules."""
+    modules: dict[str, Any] = sys.modules
+    if hasattr(modules.get("decimal"), "setcontext"):
+        modules["decimal"].setcontext(modules["decimal"].Context())
+    if "fileinput" in modules:
+        modules["fileinput"]._state = None
 
 
 def has_children() -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 OURS = "/.nscell/"
 MAX_TEXT = 1 << 16
+MAX_LIMIT = 2**31 - 1
 SOURCE = sys.argv[0]
 
 
@@ -17,13 +18,30 @@ def compile_source() -> CodeType:
         return compile(file.read(), SOURCE, "exec", dont_inherit=True)
 
 
-def finish_start_up() -> None:
-    """We run before Python has put the program's folder on the path, and on top of frames that it would not have."""
+def finish_start_up(frames: int = 8) -> None:
+    """We run before Python has put the program's folder on the path, and on top of frames that it would not have.
+
+    Those must not count against its recursion limit. It will start `frames` above the caller.
+    """
     sys.path.insert(0, os.path.dirname(SOURCE))
-    depth, frame = 8, sys._getframe()
-    while frame.f_back:
-        depth, frame = depth + 1, frame.f_back
-    sys.setrecursionlimit(sys.getrecursionlimit() + depth)
+    limit, set_limit, depth = sys.getrecursionlimit(), sys.setrecursionlimit, 1
+    # Python refuses a limit below the present depth, in which it counts some calls of C too.
+    while True:
+        try:
+            set_limit(depth)
+            break
+        except RecursionError:
+            depth += 1
+    set_limit(limit + depth)
+    ours = depth + frames - 4
+
+    def setrecursionlimit(new: int, /) -> None:
+        nonlocal limit
+        set_limit(min(new + ours, MAX_LIMIT) if isinstance(new, int) and 0 < new <= MAX_LIMIT else new)
+        limit = new
+
+    vars(sys).update(setrecursionlimit=setrecursionlimit, getrecursionlimit=lambda: limit)
+    setrecursionlimit(limit)
 
 
 def new_module(name: str) -> dict[str, Any]:

@@ -252,7 +252,8 @@ impl Connection {
         let mut request = Box::pin(async move {
             let outcome = work.instrument(span).await;
             lock(&in_flight).remove(&caller.serial);
-            if let Err(error) = &outcome {
+            // What the client has cancelled is no trouble of the daemon's.
+            if let Some(error) = outcome.as_ref().err().filter(|_| !caller.cancel.is_cancelled()) {
                 service.tally.error(error.code);
             }
             caller.peer.reply(Reply::new(caller.id.clone(), outcome), Some(ticket));

@@ -1,5 +1,6 @@
 //! Running all of a request's cases. A shard takes one case after another, and several shards run side by side.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -7,20 +8,20 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::case_judge::CaseJudge;
+use super::case_judge::{CaseJudge, Places};
 use super::cases::Cases;
 use super::referee::{Appointment, Duty};
 use super::request::style;
 use super::scoreboard::Scoreboard;
 use crate::ipc::init::Keep;
-use crate::protocol::{CaseIsolation, RunRequest, RunResult, Status};
+use crate::protocol::{Case, CaseIsolation, RunRequest, RunResult, Status};
 use crate::server::clients::peer::Caller;
 use crate::server::engine::context::Engine;
 use crate::server::engine::judge::{self, EarlyEnd};
 use crate::server::engine::program::Program;
 use crate::server::engine::total::Total;
 use crate::server::ops::validate;
-use crate::server::supply::scheduler::Need;
+use crate::server::supply::scheduler::{Need, Turn};
 use crate::server::util::lock;
 
 /// How often a request whose cases share jails considers another shard.
@@ -54,7 +55,13 @@ pub async fn run_cases(
         let scoreboard = Scoreboard::new(&program, cases.len()).into();
         let case_judge =
             CaseJudge { program, checker, interactor, total: plan.bounds.total_ms.map(Total::new), caller };
-        let shards = Shards { case_judge, cases, scoreboard, spare_is_waiting: false.into() };
+        let shards = Shards {
+            case_judge,
+            cases,
+            scoreboard,
+            spare_is_waiting: false.into(),
+            own_crashes: Mutex::default(),
+        };
         shards.run().await?;
         let results =
             shards.scoreboard.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner()).into_results();
@@ -70,6 +77,8 @@ struct Shards<'a> {
     cases: &'a Cases,
     scoreboard: Mutex<Scoreboard>,
     spare_is_waiting: AtomicBool,
+    /// The exit codes and last words with which the program has failed in a fresh interpreter.
+    own_crashes: Mutex<HashSet<(Option<i32>, String)>>,
 }
 
 impl Shards<'_> {
@@ -115,6 +124,35 @@ impl Shards<'_> {
         }
     }
 
+    /// In a shared interpreter, a script can crash on what earlier cases have left. Then it runs again in a fresh one.
+    /// A wrong answer does not, since a program that guesses would have two tries.
+    async fn run_case(&self, case: &Case, places: &mut Places, turn: &Turn) -> Result<RunResult, EarlyEnd> {
+        let plan = self.case_judge.program.plan;
+        // A function's module is meant to last, and a program that talks to others would be heard twice.
+        let may_repeat = plan.style.keep == Keep::AsItIs
+            && plan.request.function.is_none()
+            && plan.grants.is_none()
+            && self.case_judge.interactor.is_none();
+        let is_used = places.program.jail().is_some();
+        let mut result = self.case_judge.run(case, places, turn).await?;
+        let crash_of = |result: &RunResult| {
+            let last_line = format!("{:.200}", result.stderr.lines().next_back().unwrap_or_default());
+            // Java and JavaScript keep no modules, so only their memory is in doubt.
+            let is_crash = result.status == Status::Error && !plan.style.has_case_runner;
+            (may_repeat && is_crash).then_some((result.exit_code, last_line))
+        };
+        let is_doubtful = match crash_of(&result) {
+            Some(crash) => !lock(&self.own_crashes).contains(&crash),
+            None => may_repeat && result.status == Status::OutOfMemory,
+        };
+        if is_used && is_doubtful {
+            places.program.leave();
+            result = self.case_judge.run(case, places, turn).await?;
+        }
+        lock(&self.own_crashes).extend(crash_of(&result));
+        Ok(result)
+    }
+
     /// `current` is the case that has been taken and not yet recorded.
     async fn take_cases(&self, spare: bool, current: &mut Option<usize>) -> Result<(), EarlyEnd> {
         let CaseJudge { program, caller, .. } = &self.case_judge;
@@ -140,7 +178,7 @@ impl Shards<'_> {
             // Only now, or a case could wait for memory that shards with later cases hold.
             *current = lock(&self.scoreboard).take();
             let Some(index) = *current else { break };
-            let result = self.case_judge.run(&*self.cases.get(index)?, &mut places, &turn).await?;
+            let result = self.run_case(&*self.cases.get(index)?, &mut places, &turn).await?;
             if index == 0 && checks_syntax {
                 program.check_syntax(&result, &mut places.program, &turn, caller).await?;
             }
