@@ -160,16 +160,17 @@ impl Pipeline {
             let has_room = (joins_last || running.len() < most_running || requests < self.slots)
                 && running_bytes < RUNNING_BYTES
                 && waiting_bytes < WAITING_BYTES;
-            let (index, result) = match next.take_if(|_| has_room) {
+            let step = next.take_if(|_| has_room);
+            let index = taken;
+            taken += u64::from(step.is_some());
+            let (index, result) = match step {
                 Some(Ok(Step::Keep(result))) => {
-                    (kept, taken) = (kept + 1, taken + 1);
+                    kept += 1;
                     bar.reset_eta();
-                    (taken - 1, result)
+                    (index, result)
                 }
                 Some(Ok(Step::Run(PendingResult { key, bytes, request_bytes, work, .. }))) => {
                     let bytes = if joins_last { bytes } else { bytes + request_bytes };
-                    let index = taken;
-                    taken += 1;
                     running_bytes += bytes;
                     requests += u64::from(!joins_last);
                     running.push(async move { (index, key, bytes, joins_last, work.await) });

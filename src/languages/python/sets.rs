@@ -65,7 +65,7 @@ pub fn choose(imported: &HashSet<&str>, preloaded: bool) -> Option<usize> {
         let worth_of = |family: &Family| if family.modules == PYTEST.modules { 1 } else { 2 };
         SETS[*set].1.iter().filter(is_wanted).map(worth_of).sum::<u32>()
     };
-    // Of equals, this finds the last.
+    // Of equals, `max_by_key` takes the last, which in reverse is the lightest.
     (0..SETS.len()).rev().max_by_key(worth).filter(|set| worth(set) > 0 && !(preloaded && *set == 0))
 }
 

@@ -172,7 +172,8 @@ fn launch(context: &Context, profile: &ZygoteProfile) -> Result<(Pid, Channel, F
     let (ours, theirs) = Channel::pair().step("make a channel")?;
     let (output, output_writer) = pipe().step("make a pipe")?;
     let seal = sys::seccomp::to_bytes(&context.setting.filters.seal);
-    let settings = json!({ "uid": USER_ID, "namespaces": (FIRST_NAMESPACES | LATER_NAMESPACES).bits(), "seal": seal, "preload": profile.preload });
+    let all = (FIRST_NAMESPACES | LATER_NAMESPACES).bits();
+    let settings = json!({ "uid": USER_ID, "namespaces": all, "seal": seal, "preload": profile.preload });
     ours.send_bytes(settings.to_string().as_bytes(), &[]).step("configure the zygote")?;
     // A zygote that stands still must not stop us.
     ours.set_nonblocking().step("make a channel")?;

@@ -179,7 +179,7 @@ class Run:
         theirs = {name: getattr(self.module, name) for name in plan.names}
         if self.orders.guard or self.orders.survey:
             scratch = {"__name__": "solution"}
-            exec(compile(plan.helpers, "<tests>", "exec", dont_inherit=True), scratch)
+            exec(self.suite.code(plan.helpers), scratch)
             # The solution's own classes stay, since its code makes instances of them.
             helpers = {name: scratch.get(name, getattr(builtins, name, None)) for name in plan.helper_names}
             self.names.update(
